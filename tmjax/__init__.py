@@ -1,0 +1,16 @@
+"""Transport maps in JAX."""
+
+from tmjax import basis, examples, quadrature
+from tmjax.diagnostics import variance_diagnostic
+from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
+from tmjax.fit.common import Fit
+from tmjax.fit.density import fit_density
+from tmjax.fit.losses import density_loss, sample_loss
+from tmjax.fit.samples import fit_samples
+from tmjax.fit.status import ConvergenceWarning, Reason
+from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map
+from tmjax.maps.bounded import Bounded
+from tmjax.maps.compose import Compose, Inverse
+from tmjax.maps.triangular.build import triangular_map
+from tmjax.maps.triangular.map import TriangularMap

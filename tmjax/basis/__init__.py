@@ -1,0 +1,6 @@
+"""One-dimensional bases, and the sets of multi-indices that make products of them."""
+
+from tmjax.basis.families import Basis, Hermite, HermiteFunctions, Legendre, RadialBasis
+from tmjax.basis.indices import MAX_DEGREE, MAX_TERMS, IndexSet
+
+__all__ = ["MAX_DEGREE", "MAX_TERMS", "Basis", "Hermite", "HermiteFunctions", "IndexSet", "Legendre", "RadialBasis"]

@@ -1,0 +1,142 @@
+"""Turning what users pass into arrays, and the checks on it."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Tree = TypeVar("Tree")
+Option = TypeVar("Option")
+
+X64_ADVICE = 'use float64: call jax.config.update("jax_enable_x64", True) before building anything'
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is being transformed by JAX, so that its value cannot be inspected."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_real(value: Any, name: str) -> Any:
+    """Return `value` as a floating JAX or NumPy array, without moving it to a device."""
+    if not isinstance(value, jax.Array):
+        try:
+            value = jnp.asarray(value) if isinstance(value, list | tuple) and is_traced(value) else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if value.dtype.kind in "biu":
+        return value.astype(float)
+    if value.dtype.kind != "f" and not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(f"{name} must hold real numbers, but has dtype {value.dtype}. Convert it to floats.")
+    return value
+
+
+def as_points(value: Any, dim: int, name: str) -> Any:
+    """Return `value` as points of shape ``(..., dim)``."""
+    points = as_real(value, name)
+    if points.shape[-1:] != (dim,):
+        repair = "Points are rows, with their coordinates along the last axis."
+        if dim == 1:
+            repair = f"Give each point its own axis: {name}[..., None]."
+        elif points.ndim == 2 and points.shape[0] == dim:
+            repair = f"It looks transposed: points are rows, so pass {name}.T."
+        raise ValueError(f"{name} has shape {points.shape}, but (..., {dim}) was expected. {repair}")
+    return points
+
+
+def as_rows(value: Any, dim: int | None, name: str) -> Any:
+    """Return `value` as a table of shape ``(n, dim)`` with at least one row; `None` allows any dimension."""
+    rows = as_real(value, name) if dim is None else as_points(value, dim, name)
+    if rows.ndim != 2 or 0 in rows.shape:
+        raise ValueError(
+            f"{name} has shape {rows.shape}, but (n, {dim or 'dim'}) with n >= 1 was expected. "
+            f"Put one point in each row, for example with reshape(-1, {dim or 'dim'})."
+        )
+    return rows
+
+
+def as_weights(value: Any, n: int, name: str) -> Any:
+    """Return `n` non-negative weights that sum to 1, equal ones for `None`. Bad traced weights become NaN."""
+    if value is None:
+        return np.full(n, 1 / n)
+    weights = as_real(value, name)
+    if weights.shape != (n,):
+        raise ValueError(f"{name} has shape {weights.shape}, but ({n},) was expected: one weight for each point.")
+    if is_traced(weights):
+        return jnp.where(weights < 0, jnp.nan, weights / weights.sum())
+    weights = np.asarray(weights, np.float64)
+    check_finite(weights, name)
+    if weights.min() < 0 or not weights.any():
+        raise ValueError(f"{name} must be non-negative and not all zero, but the smallest is {weights.min():g}.")
+    return weights / weights.sum()
+
+
+def check_finite(values: Any, name: str) -> None:
+    """Raise if an array whose value is known holds NaN or infinity."""
+    if is_traced(values) or np.isfinite(values).all():
+        return
+    bad = np.argwhere(~np.isfinite(np.atleast_1d(values)))
+    place = f"row {bad[0, 0]}, column {bad[0, 1]}" if bad.shape[1] == 2 else f"index {', '.join(map(str, bad[0]))}"
+    raise ValueError(
+        f"{name} must be finite, but {len(bad)} of its values are NaN or infinite, the first at {place}. "
+        "Remove or replace them."
+    )
+
+
+def as_count(value: Any, name: str, minimum: int = 1, maximum: float = np.inf) -> int:
+    """Return `value` as a Python integer within the given range."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, but is {value!r}.")
+    if not minimum <= int(value) <= maximum:
+        limit = f"at least {minimum}" if int(value) < minimum else f"at most {maximum:,} (the limit)"
+        raise ValueError(f"{name} must be {limit}, but is {value}.")
+    return int(value)
+
+
+def check_non_negative(value: Any, name: str) -> None:
+    """Raise unless `value` is one finite number that is 0 or more, as far as that is known."""
+    if np.ndim(value) != 0 or not (is_traced(value) or 0 <= value < np.inf):
+        raise ValueError(f"{name} must be one finite number, 0 or more, but is {value!r}.")
+
+
+def check_key(key: Any) -> None:
+    """Raise unless `key` is one JAX random key, of either style."""
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (key.ndim == 0 if typed else dtype == np.uint32 and key.ndim == 1):
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but is {key!r}.")
+
+
+def choose(options: Mapping[str, Option], choice: Any, name: str) -> Option:
+    """Look up a named option."""
+    if not isinstance(choice, str) or choice not in options:
+        raise ValueError(f"{name}={choice!r} is not known. The names are {', '.join(map(repr, options))}.")
+    return options[choice]
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def common_dtype(tree: Any) -> np.dtype:
+    """The widest floating dtype among the leaves, at least float32; JAX's default if there is none."""
+    sizes = [leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if _is_floating(leaf)]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """Convert the floating leaves of a pytree."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if _is_floating(leaf) else leaf, tree)
+
+
+def promote(tree: Tree) -> Tree:
+    """Convert the floating leaves of a pytree to their common dtype."""
+    return cast(tree, common_dtype(tree))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A matrix product in full precision, which is not the default on a GPU."""
+    return jnp.matmul(a, b, precision="highest")

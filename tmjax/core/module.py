@@ -1,0 +1,18 @@
+"""The base class of every pytree in tmjax."""
+
+from typing import TYPE_CHECKING
+
+import equinox as eqx
+
+
+class Module(eqx.Module):
+    """An equinox module that hashes by identity and has ordinary Python methods.
+
+    Together these let ``jax.jit(module)`` and ``jax.jit(module.method)`` work although the module holds arrays.
+    """
+
+    __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:
+        # equinox wraps each method that is looked up in a new module, which costs more than a small compiled call.
+        __getattribute__ = object.__getattribute__

@@ -1,0 +1,155 @@
+"""Users' functions as values.
+
+``jax.jit`` keys a function by identity: a new lambda compiles again, and an old one keeps the globals that it read
+the first time. Here a function is traced afresh, the numbers that it closes over become pytree leaves, and what is
+left is compared by its operations.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+from tmjax.core.arrays import is_traced
+from tmjax.core.module import Module
+
+_UNTRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "jit", "convert_element_type", "broadcast_in_dim", "log", "exp")
+
+
+@dataclass(frozen=True)
+class Keyed:
+    """Any object as static data, equal to another when their keys are."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+class Traced(Module):
+    """A snapshot of a function at fixed argument shapes, with the numbers that it uses as leaves."""
+
+    constants: tuple[Any, ...]
+    program: Keyed = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        jaxpr, result = self.program.value
+        outputs = jax.core.eval_jaxpr(jaxpr, (), *self.constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(result, outputs)
+
+
+def trace(function: Callable[..., Any], *args: Any, name: str) -> Traced:
+    """Snapshot `function` for arguments shaped like `args`; `name` is what errors call it."""
+    closed, result = _make_jaxpr(function, args, name)
+    jaxpr, constants = _hoist(closed)
+    rules: list[str] = []
+    key = _describe(jaxpr, rules)
+    if rules:  # A custom derivative is opaque in a program, but is spelled out in that of its gradient.
+        key = (key, _describe_gradient(jaxpr, constants, closed.in_avals))
+    return Traced(constants, Keyed((key, result), (jaxpr, result)))
+
+
+def trace_scalar(function: Callable[..., Any], *args: Any, name: str) -> Traced:
+    """`trace` for a function that must return one number, which is given the dtype of the first argument."""
+    dtype = jax.tree.leaves(args)[0].dtype
+
+    def checked(*args: Any) -> Array:
+        value = function(*args)
+        if not eqx.is_array_like(value) or np.shape(value) not in ((), (1,)):
+            found = f"shape {np.shape(value)}" if eqx.is_array_like(value) else f"a {type(value).__name__}"
+            raise ValueError(f"{name} must return a scalar, but returned {found}. Sum over the coordinates.")
+        return jnp.asarray(value, dtype).reshape(())
+
+    return trace(checked if callable(function) else function, *args, name=name)
+
+
+def fingerprint(function: Callable[..., Any], *args: Any, name: str) -> Hashable:
+    """A key that is equal for functions that do the same operations on the same numbers."""
+    closed, result = _make_jaxpr(function, args, name)
+    return _describe(closed, []), result
+
+
+def _make_jaxpr(function: Callable[..., Any], args: tuple[Any, ...], name: str) -> tuple[ClosedJaxpr, Any]:
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, but is a {type(function).__name__}.")
+    try:  # The new lambda keeps JAX from reusing an earlier trace.
+        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    except _UNTRACEABLE as error:
+        raise TypeError(
+            f"JAX cannot trace {name}. Write it with jax.numpy and jax.scipy in place of NumPy, SciPy and math, "
+            "and with jnp.where in place of `if` on its argument."
+        ) from error
+    return closed, jax.tree.structure(shapes)
+
+
+def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
+    """Turn a program's constants, and the floating literals of its arithmetic, into leading arguments."""
+    jaxpr = closed.jaxpr
+    variables, values = list(jaxpr.constvars), list(closed.consts)
+
+    def lift(atom: Any) -> Any:
+        if not (isinstance(atom, Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):
+            return atom
+        variables.append(Var(atom.aval))
+        values.append(np.asarray(atom.val, atom.aval.dtype))
+        return variables[-1]
+
+    equations = [
+        e.replace(invars=[lift(atom) for atom in e.invars]) if e.primitive.name in _ARITHMETIC else e
+        for e in jaxpr.eqns
+    ]
+    inputs = [*variables, *jaxpr.invars]
+    hoisted = Jaxpr((), inputs, jaxpr.outvars, equations, jaxpr.effects, jaxpr.debug_info.with_unknown_names())
+    return hoisted, tuple(value if isinstance(value, jax.Array) else np.asarray(value) for value in values)
+
+
+def _describe(item: Any, rules: list[str]) -> Hashable:
+    """A hashable description of a program, or of a parameter of one. Custom derivatives met are added to `rules`."""
+    if isinstance(item, Jaxpr | ClosedJaxpr):
+        return _describe_program(getattr(item, "jaxpr", item), rules), _describe(getattr(item, "consts", ()), rules)
+    if isinstance(item, list | tuple):
+        return tuple(_describe(part, rules) for part in item)
+    if eqx.is_array_like(item) and not is_traced(item):
+        is_key = isinstance(item, jax.Array) and jnp.issubdtype(item.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(item) if is_key else item)
+        return array.dtype, array.shape, array.tobytes()
+    return item if isinstance(item, Hashable) and not is_traced(item) else Keyed(id(item), item)
+
+
+def _describe_program(jaxpr: Jaxpr, rules: list[str]) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def atoms(items: Any) -> Hashable:
+        return tuple(
+            (a.aval, _describe(np.asarray(a.val), rules) if isinstance(a, Literal) else numbers.setdefault(a, len(numbers)))
+            for a in items
+        )
+
+    lines = [atoms([*jaxpr.constvars, *jaxpr.invars])]
+    for equation in jaxpr.eqns:
+        parameters = equation.params
+        if equation.primitive.name in _CUSTOM_RULES:
+            rules.append(equation.primitive.name)
+            parameters = {"call_jaxpr": parameters["call_jaxpr"]}
+        described = _describe(sorted(parameters.items()), rules)
+        lines.append((equation.primitive, atoms(equation.invars), described, atoms(equation.outvars)))
+    return (*lines, atoms(jaxpr.outvars))
+
+
+def _describe_gradient(jaxpr: Jaxpr, constants: tuple[Any, ...], args: Any) -> Hashable:
+    def gradient(constants: Any, *args: Any) -> Any:
+        outputs, pull = eqx.filter_vjp(lambda args: jax.core.eval_jaxpr(jaxpr, (), *constants, *args), args)
+        return pull(outputs)
+
+    if not all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in args):
+        return None
+    try:
+        return _describe(jax.make_jaxpr(gradient)(constants, *args), [])
+    except (ValueError, TypeError, NotImplementedError):  # It has no gradient, so none can be stale.
+        return None

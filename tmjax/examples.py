@@ -1,0 +1,55 @@
+"""Standard test problems."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtr
+from jax.scipy.stats import norm
+
+from tmjax.core.arrays import as_count, as_points, as_real
+
+__all__ = ["banana", "bod_joint", "bod_posterior"]
+
+
+def banana(x: Any) -> Array:
+    """The normalised log-density log N(x_0; 0, 1) + log N(x_1 - x_0^2; 0, 1), at points ``(..., 2)``."""
+    x = jnp.asarray(as_points(x, 2, "x"))
+    return norm.logpdf(x[..., 0]) + norm.logpdf(x[..., 1] - x[..., 0] ** 2)
+
+
+def bod_joint(n: int) -> Callable[[Any], Array]:
+    """The unnormalised log-density of (y_1, ..., y_n, theta_1, theta_2) in the biochemical oxygen demand model.
+
+    theta is standard normal, and y_t is A (1 - exp(-B t)) plus noise of variance 1e-3, where A = 0.4 + 0.8 Phi(theta_1)
+    and B = 0.01 + 0.3 Phi(theta_2).
+    """
+    n = as_count(n, "n")
+
+    def log_density(x: Any) -> Array:
+        x = jnp.asarray(as_points(x, n + 2, "x"))
+        return _bod(x[..., :n], x[..., n:])
+
+    return log_density
+
+
+def bod_posterior(data: Any) -> Callable[[Any], Array]:
+    """`bod_joint` as a function of theta alone, with the observations y fixed at `data`."""
+    data = as_real(data, "data")
+    if data.ndim != 1:
+        raise ValueError(f"data has shape {data.shape}, but should be a vector with one observation for each day.")
+
+    def log_density(theta: Any) -> Array:
+        theta = jnp.asarray(as_points(theta, 2, "theta"))
+        return _bod(jnp.broadcast_to(jnp.asarray(data, theta.dtype), (*theta.shape[:-1], len(data))), theta)
+
+    return log_density
+
+
+def _bod(y: Array, theta: Array) -> Array:
+    quantiles = ndtr(theta)
+    limit, rate = 0.4 + 0.8 * quantiles[..., :1], 0.01 + 0.3 * quantiles[..., 1:]
+    days = jnp.broadcast_to(jnp.arange(1, y.shape[-1] + 1, dtype=y.dtype), y.shape)
+    misfit = y - limit * (1 - jnp.exp(-rate * days))
+    return -(misfit**2).sum(axis=-1) / 2e-3 - (theta**2).sum(axis=-1) / 2

@@ -1,0 +1,1 @@
+"""Losses, the one optimisation loop, and a thin file for each kind of fit."""

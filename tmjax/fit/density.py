@@ -1,0 +1,129 @@
+"""Fitting a map to an unnormalised density."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import cast, common_dtype, is_traced
+from tmjax.core.tracing import trace
+from tmjax.distributions import Distribution, LogDensity, StandardNormal, as_distribution, trace_density
+from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_template, require_key, solve
+from tmjax.fit.locate import locate
+from tmjax.fit.losses import reference_nodes
+from tmjax.fit.minimize import Control, Settings
+from tmjax.fit.standardize import Standardized, moment_match, split_core
+from tmjax.maps.base import Map, check_map
+from tmjax.maps.compose import Compose, Inverse
+from tmjax.quadrature import Rule
+
+
+def fit_density(
+    T: Map,
+    log_density: LogDensity,
+    rule: Rule | Callable[[Array], Rule],
+    *,
+    optimizer: Any = None,
+    l2: Any = 0.0,
+    tol: Any = None,
+    max_steps: int = 2000,
+    reference: Any = None,
+    standardize: bool = True,
+    penalty: Callable[[Map], Array] | None = None,
+    frozen: Any = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    **control: Unpack[Control],
+) -> Fit:
+    """Fit a map from the reference to a target, by minimising `density_loss`. It works in the map's dtype.
+
+    Args:
+        T: the map to start from. The `map` of an earlier fit goes on from there, with the same stage.
+        log_density: the target's unnormalised log-density, for one point ``(dim,)``.
+        rule: the nodes and weights; or a function of a key that returns a rule, for fresh nodes at each step.
+        optimizer: an optax optimiser, or one of ``"bfgs"``, ``"lbfgs"``, ``"newton_cg"``, ``"cg"``,
+            ``"gradient_descent"``, ``"nelder_mead"`` and ``"adam"``. The default is a quasi-Newton method, or Adam
+            with a decaying rate if the fit is stochastic.
+        l2: adds `l2` times the squared norm of the coefficients of `T`.
+        tol: the fit has converged when no entry of the gradient is larger. The default follows the dtype.
+        max_steps: the most steps to take. A stochastic fit takes them all.
+        reference: the distribution that T carries to the target; by default the standard normal.
+        standardize: whether to find an affine stage first and hold it fixed, so that location and units do not matter.
+        penalty: a function of the map to add to the loss.
+        frozen: a boolean mask over ``T.coefficients``, or a function that picks parts of T, as ``lambda T: T.maps[0]``.
+        batch_size: draw this many of the nodes at each step.
+        key: for fresh nodes or minibatches.
+        **control: `step_tol` and `loss_tol` stop the fit when a step changes the parameters or the loss by no more.
+            `progress`, `trace`, `callback`, `every` and `time_limit` watch an eager fit: see `Monitor`.
+    """
+    check_map(T, "T")
+    settings = Settings.check(optimizer, tol, max_steps, control)
+    dtype = common_dtype(T)
+    template, needs_stages = as_template(cast(T, dtype), standardize)
+    reference = cast(as_distribution(reference, T.dim, "reference"), dtype)
+    target = trace_density(log_density, T.dim, dtype)
+
+    def nodes_and_weights(rule: Rule) -> tuple[Array, Array]:
+        return cast((reference_nodes(rule, reference), rule.weights), dtype)
+
+    if callable(rule):
+        require_key(key, "A rule that is a function")
+        if batch_size is not None:
+            raise ValueError("batch_size does not apply to fresh nodes: the rule's own size is the batch size.")
+        draw = trace(lambda key: nodes_and_weights(rule(key)), key, name="rule")
+        nodes, weights = draw(key)
+    else:
+        nodes, weights = nodes_and_weights(rule)
+        draw = as_minibatches(nodes, weights, batch_size, key)
+    penalties = as_penalties(template.inner, dtype, l2, penalty, frozen)
+    if needs_stages:
+        template = _with_stages(template.inner, target, nodes, weights, reference)
+
+    explain = partial(_explain_start, target=target, nodes=nodes)
+    fit = solve(Problem(template, penalties, target, nodes, weights, reference, False, draw, key, explain), settings)
+    fit.warn_unless_converged("fit_density", stacklevel=2)
+    return fit
+
+
+@jax.jit
+def _with_stages(T: Map, target: Any, nodes: Array, weights: Array, reference: Distribution) -> Standardized:
+    head, _, tail = split_core(T)
+    nodes, before = Compose(*head)(nodes) if head else nodes, None
+    if head or not isinstance(reference, StandardNormal):
+        before = Inverse(moment_match(nodes, weights, T.is_dense))
+        nodes = before(nodes)
+
+    def pulled(x: Array) -> Array:
+        y, log_det = Compose(*tail).push(x) if tail else (x, 0)
+        return jax.vmap(target)(y) + log_det
+
+    width = max([8 * T.dim, *(layer.width for layer in tail)])
+    return Standardized(T, before, locate(pulled, nodes, weights, T.is_dense, width))
+
+
+def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:
+    x, log_det = T.forward_and_log_det(nodes)
+    values, gradients = jax.vmap(jax.value_and_grad(target))(x)
+    if is_traced(values):
+        return
+    if (bad := ~np.isfinite(log_det) | ~np.isfinite(x).all(axis=1)).any():
+        raise ValueError(f"The starting map is not finite and invertible at the node {nodes[bad.argmax()]}.")
+    if (bad := ~np.isfinite(values)).any():
+        raise ValueError(
+            f"log_density is not finite at the start: it is {values[bad.argmax()]} at {x[bad.argmax()]}, and not "
+            f"finite at {bad.sum()} of the {len(x)} nodes. If its support is bounded, fit "
+            "Compose(T, Bounded(lower, upper)). If it underflows, compute it in logarithms throughout."
+        )
+    if (bad := ~jnp.isfinite(gradients).all(axis=1)).any():
+        raise ValueError(
+            f"The gradient of log_density is not finite at the start, at {x[bad.argmax()]}. Look for a square root "
+            "or a norm at 0, or a jnp.where whose unused branch is not finite."
+        )
+    raise ValueError(
+        "The loss is not finite at the start, although log_density is. Check the penalty, and that the starting map "
+        "has a positive slope at every node."
+    )

@@ -1,0 +1,86 @@
+"""The losses of density and sample fits.
+
+Both are minus a weighted sum of ``log_density(T(x)) + log |det T'(x)|``. For a density the points are a rule's nodes
+and the log-density is the target's; for samples they are the data, and it is the reference's.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tmjax.core.arrays import as_rows, as_weights, cast, common_dtype
+from tmjax.core.chunks import split_weighted, sum_chunks
+from tmjax.distributions import Distribution, LogDensity, as_distribution, trace_density
+from tmjax.maps.base import Map, check_map
+from tmjax.quadrature import Rule
+
+Outer = Distribution | Callable[[Array], Array]
+"""What scores a map's outputs: a distribution, or a traced log-density of one point."""
+
+
+def density_loss(T: Map, log_density: LogDensity, rule: Rule, *, reference: Any = None) -> Array:
+    """``-sum of w_i [log_density(T(z_i)) + log |det T'(z_i)|]``, over the nodes and weights of a rule.
+
+    Up to a constant, this is the KL divergence of the pushforward of the reference by T from the target.
+    """
+    check_map(T, "T")
+    nodes = reference_nodes(rule, as_distribution(reference, T.dim, "reference"))
+    return _loss(T, trace_density(log_density, T.dim, common_dtype((T, nodes))), nodes, rule.weights)
+
+
+def sample_loss(S: Map, samples: Any, weights: Any = None, *, reference: Any = None) -> Array:
+    """The mean negative log-likelihood of `samples` ``(n, dim)``, where S carries them to the reference."""
+    check_map(S, "S")
+    samples = as_rows(samples, S.dim, "samples")
+    weights = None if weights is None else as_weights(weights, len(samples), "weights")
+    return _loss(S, as_distribution(reference, S.dim, "reference"), samples, weights)
+
+
+def reference_nodes(rule: Rule, reference: Distribution) -> Array:
+    """The nodes of a rule, as points of the reference."""
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            f"rule must come from tmjax.quadrature, but is a {type(rule).__name__}. "
+            "For nodes of your own, use quadrature.Rule(nodes, weights)."
+        )
+    if rule.dim != reference.dim:
+        raise ValueError(f"The rule has dimension {rule.dim}, but the map has dimension {reference.dim}.")
+    nodes = rule.nodes
+    for layer in reference.from_normal() if rule.standard else []:
+        nodes = layer(nodes)
+    return nodes
+
+
+def score(outer: Outer, y: Array) -> Array:
+    """The log-density of a chunk of outputs."""
+    return outer.log_density(y) if isinstance(outer, Distribution) else jax.vmap(outer)(y)
+
+
+def weighted_sum(weights: Array, values: Array) -> Array:
+    """A sum in which a weight of 0 cancels even an infinite value."""
+    return jnp.sum(weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values))
+
+
+def chunk_loss(shared: tuple[Map, Outer], chunk: tuple[Array, Array, Any]) -> Array:
+    """The loss of one chunk: its points, their weights, and what `Map.prepare` made of them or `None`."""
+    (T, outer), (x, weights, prepared) = shared, chunk
+    y, log_det = T.push(x) if prepared is None else T.push_prepared(x, prepared)
+    outside = log_det == -jnp.inf
+    loss = -weighted_sum(weights, jnp.where(outside, 0, score(outer, y) + log_det))
+    return jnp.where((outside & (weights != 0)).any(), jnp.inf, loss)
+
+
+def pullback_loss(T: Map, outer: Outer, points: Array, weights: Array) -> Array:
+    """The loss of weighted points that have the dtype of the map."""
+    return sum_chunks(chunk_loss, (T, outer), (*split_weighted(points, weights, T.width), None))
+
+
+@jax.jit
+def _loss(T: Map, outer: Outer, points: Array, weights: Array | None) -> Array:
+    dtype = common_dtype((T, points))
+    weights = jnp.full(len(points), 1 / len(points)) if weights is None else weights
+    T, points, weights = cast((T, points, weights), dtype)
+    return pullback_loss(T, cast(outer, dtype) if isinstance(outer, Distribution) else outer, points, weights)

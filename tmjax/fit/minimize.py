@@ -1,0 +1,196 @@
+"""Minimising an objective in the one loop, and judging the outcome by its gradient."""
+
+import abc
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import as_count, check_non_negative, is_traced
+from tmjax.core.module import Module
+from tmjax.fit.loop import Monitor, Monitoring, State, Task, blank_history, run
+from tmjax.fit.solvers import as_solver
+from tmjax.fit.solvers.base import Evaluations, Point, Solver, select
+from tmjax.fit.solvers.line_search import rounding
+from tmjax.fit.status import ConvergenceWarning, Reason, Status, first_reason
+
+
+class Objective(Module):
+    """A loss of a flat vector of parameters."""
+
+    start: eqx.AbstractVar[Array]
+
+    @abc.abstractmethod
+    def loss(self, parameters: Array, step: Array) -> Array:
+        """The loss. Only a stochastic objective reads `step`."""
+
+    @abc.abstractmethod
+    def solution(self, parameters: Array) -> Any:
+        """What the parameters stand for."""
+
+    @property
+    def stochastic(self) -> bool:
+        return False
+
+    @property
+    def well_scaled(self) -> bool:
+        """Whether the Hessian is known to be near a multiple of the identity."""
+        return False
+
+    def default_tol(self) -> Any:
+        """The gradient that counts as 0."""
+        return 1e-6 if self.start.dtype == np.float64 else 3e-4
+
+
+class History(NamedTuple):
+    """The loss and the largest entry of the gradient, at the start and after each step; then NaN to fixed length."""
+
+    loss: Array
+    gradient_norm: Array
+
+
+class Control(Monitoring, total=False):
+    """The less common options of a fit: `Monitoring`, and two more reasons to stop."""
+
+    step_tol: float | None
+    loss_tol: float | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A user's choices for a minimisation."""
+
+    optimizer: Any
+    tol: Any
+    max_steps: int
+    step_tol: Any
+    loss_tol: Any
+    monitor: Monitor
+
+    @classmethod
+    def check(cls, optimizer: Any, tol: Any, max_steps: int, control: Control) -> "Settings":
+        if unknown := sorted(control.keys() - Control.__annotations__.keys()):
+            raise TypeError(f"A fit has no option {unknown[0]!r}.")
+        rest: Any = dict(control)
+        tolerances = {"tol": tol, "step_tol": rest.pop("step_tol", None), "loss_tol": rest.pop("loss_tol", None)}
+        for name, value in tolerances.items():
+            check_non_negative(0 if value is None else value, name)
+        max_steps = as_count(max_steps, "max_steps", 0, 10**8)
+        return cls(optimizer=optimizer, max_steps=max_steps, monitor=Monitor(**rest), **tolerances)
+
+
+class Minimum(Module):
+    """The outcome of a minimisation.
+
+    Attributes:
+        loss: the objective at the end, penalties included.
+        status: why it stopped; this prints as words.
+        steps: how many steps it took.
+        evaluations: counts of the `loss`, `gradient` and `hessian` products.
+        history: `loss` and `gradient_norm`, of which the first ``steps + 1`` entries are filled.
+    """
+
+    loss: Array
+    status: Status
+    steps: Array
+    evaluations: Evaluations
+    history: History
+
+    @property
+    def converged(self) -> Array:
+        """Whether the gradient came within tolerance, or a stochastic fit ended with finite values."""
+        return self.status.converged
+
+    def warn_unless_converged(self, caller: str, stacklevel: int) -> None:
+        """Warn about an eager fit that stopped short, unless the user's own rule stopped it."""
+        if is_traced(self.status) or int(self.status) not in _ADVICE:
+            return
+        gradient = np.asarray(self.history.gradient_norm)[int(self.steps)]
+        message = f"{caller}: {self.status} (gradient {gradient:.2g} after {self.steps} steps)."
+        warnings.warn(f"{message} {_ADVICE[int(self.status)]}", ConvergenceWarning, stacklevel=stacklevel + 1)
+
+
+_ADVICE: dict[int, str] = {
+    Reason.MAX_STEPS: "Raise max_steps, or go on from this result. If the loss keeps falling, add an l2 penalty.",
+    Reason.STALLED: "The loss may have a kink or an edge here, or need float64.",
+    Reason.NOT_FINITE: "The last finite values are returned. Take smaller steps, or add an l2 penalty.",
+    Reason.TIME_LIMIT: "Go on from this result to finish.",
+}
+
+
+class _Carry(NamedTuple):
+    point: Point
+    memory: Any
+    evaluations: Evaluations
+    lowest: History
+    idle: Array
+
+
+class _Minimization(Task):
+    objective: Objective
+    solver: Solver
+    max_steps: Any
+    tol: Any
+    step_tol: Any
+    loss_tol: Any
+
+    def step(self, carry: _Carry, index: Array) -> tuple[_Carry, History, Array]:
+        first = index == 0
+        move = self.solver.step(lambda p: self.objective.loss(p, index), carry.point, carry.memory, first)
+        finite = move.point.is_finite
+        point = select(finite | first, move.point, carry.point)
+        row = History(point.loss, jnp.abs(point.gradient).max())
+        better = (row.loss < carry.lowest.loss - rounding(row.loss)) | (row.gradient_norm < carry.lowest.gradient_norm)
+        idle = jnp.where(better, 0, carry.idle + 1)
+
+        def within(value: Array, tolerance: Any) -> Any:
+            return False if tolerance is None else ~first & (value <= jnp.asarray(tolerance, value.dtype))
+
+        stochastic = self.objective.stochastic
+        tol = jnp.asarray(self.objective.default_tol() if self.tol is None else self.tol, point.loss.dtype)
+        code = first_reason(
+            (~finite, Reason.NOT_FINITE),
+            (not stochastic and row.gradient_norm <= tol, Reason.CONVERGED),
+            (within(move.step, self.step_tol), Reason.STEP_TOL),
+            (within(move.change, self.loss_tol), Reason.LOSS_TOL),
+            (self.solver.patience < np.inf and idle >= self.solver.patience, Reason.STALLED),
+            (index >= self.max_steps, Reason.FINISHED if stochastic else Reason.MAX_STEPS),
+        )
+        evaluations = jax.tree.map(jnp.add, carry.evaluations, move.evaluations)
+        return _Carry(point, move.memory, evaluations, jax.tree.map(jnp.minimum, carry.lowest, row), idle), row, code
+
+    def solution(self, carry: _Carry) -> Any:
+        return self.objective.solution(carry.point.parameters)
+
+    def report(self, history: History, rows: int) -> tuple[int, dict[str, float]]:
+        return rows - 1, {name: float(column[rows - 1]) for name, column in history._asdict().items()}
+
+
+def minimize(objective: Objective, settings: Settings) -> tuple[Any, Minimum]:
+    """Minimise an objective, and return its solution with an account of how that went."""
+    shape = jax.ShapeDtypeStruct(objective.start.shape, objective.start.dtype)
+    solver = as_solver(settings.optimizer, shape, settings.max_steps, objective.stochastic, objective.well_scaled)
+    tolerances = (t if t is None or is_traced(t) else float(t) for t in (settings.tol, settings.step_tol, settings.loss_tol))
+    task = _Minimization(objective, solver, np.int32(settings.max_steps), *tolerances)
+    return _finish(task, run(task, _begin(task, settings.max_steps + 1), settings.max_steps, settings.monitor))
+
+
+@jax.jit(static_argnums=1)
+def _begin(task: _Minimization, length: int) -> State:
+    start = task.objective.start
+    zero, far = jnp.int32(0), jnp.full((), jnp.inf, start.dtype)
+    memory = task.solver.start(lambda p: task.objective.loss(p, zero), start)
+    point = Point(start, jnp.zeros_like(far), jnp.zeros_like(start))
+    carry = _Carry(point, memory, Evaluations(zero, zero, zero), History(far, far), zero)
+    return State(carry, blank_history(carry.lowest, length))
+
+
+@jax.jit
+def _finish(task: _Minimization, state: State) -> tuple[Any, Minimum]:
+    outcome = Minimum(state.carry.point.loss, Status(state.code), state.rows - 1, state.carry.evaluations, state.history)
+    return task.solution(state.carry), outcome

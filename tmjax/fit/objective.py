@@ -1,0 +1,100 @@
+"""The objective of a density or sample fit, for any map."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tmjax.core.chunks import map_chunks, split_weighted, sum_chunks
+from tmjax.core.module import Module
+from tmjax.fit.losses import Outer, chunk_loss, pullback_loss, weighted_sum
+from tmjax.fit.minimize import Objective
+from tmjax.fit.standardize import Standardized
+from tmjax.maps.compose import Compose
+
+
+class Penalties(Module):
+    """What restrains the coefficients: ``l2 |a|^2 + custom(map)``, and a mask of those that stay as they are."""
+
+    l2: Any
+    custom: Callable[[Any], Array] | None
+    frozen: Any
+
+
+class MapObjective(Objective):
+    """The loss of a map plus penalties, as a function of the coefficients of its inner part."""
+
+    template: Standardized
+    penalties: Penalties
+    outer: Outer
+    start: Array
+
+    def solution(self, parameters: Array) -> Standardized:
+        if self.penalties.frozen is not None:  # This also undoes any weight decay.
+            parameters = jnp.where(self.penalties.frozen, self.start, parameters)
+        return self.template.with_inner(self.template.inner.with_coefficients(parameters))
+
+    def penalty(self, T: Standardized) -> Array:
+        total = self.penalties.l2 * jnp.sum(T.inner.coefficients**2)
+        return total if self.penalties.custom is None else total + self.penalties.custom(T.inner)
+
+    def default_tol(self) -> Any:
+        stage = self.template.after
+        if stage is None or not hasattr(stage, "shift"):
+            return super().default_tol()
+        # Outputs far from 0 are rounded by a larger part of their spread, and the gradient with them.
+        spread = jnp.abs(jnp.diagonal(stage.matrix) if stage.is_dense else stage.matrix)
+        noise = 4 * jnp.finfo(spread.dtype).eps * (jnp.abs(stage.shift) / spread).max()
+        return jnp.maximum(super().default_tol(), jnp.minimum(noise, 1e-2))
+
+
+class FixedPoints(MapObjective):
+    """The same points at every step. They go through the map's fixed leading layers once, which adds `constant`."""
+
+    chunks: tuple[Array, Array, Any]
+    constant: Array
+
+    @classmethod
+    def build(cls, T: Standardized, penalties: Penalties, outer: Outer, points: Array, weights: Array) -> "FixedPoints":
+        points, constant = through_fixed_layers(T, points, weights)
+        body = T.split_fixed()[1]
+        points, weights = split_weighted(points, weights, body.width)
+        return cls(T, penalties, outer, T.inner.coefficients, (points, weights, jax.lax.map(body.prepare, points)), constant)
+
+    def loss(self, parameters: Array, step: Array) -> Array:
+        T = self.solution(parameters)
+        return sum_chunks(chunk_loss, (T.split_fixed()[1], self.outer), self.chunks) + self.constant + self.penalty(T)
+
+
+class FreshPoints(MapObjective):
+    """New points and weights at every step, from ``draw(key)``."""
+
+    draw: Callable[[Array], tuple[Array, Array]]
+    key: Array
+
+    @property
+    def stochastic(self) -> bool:
+        return True
+
+    def loss(self, parameters: Array, step: Array) -> Array:
+        return self.loss_at(self.solution(parameters), *self.draw(jax.random.fold_in(self.key, step)))
+
+    def loss_at(self, T: Standardized, points: Array, weights: Array) -> Array:
+        return pullback_loss(T, self.outer, points, weights) + self.penalty(T)
+
+
+def minibatch(points: Array, cumulative_weights: Array, equal_weights: Array, key: Array) -> tuple[Array, Array]:
+    """Draw as many points as there are `equal_weights`, each with the probability of its weight."""
+    levels = cumulative_weights[-1] * (1 - jax.random.uniform(key, equal_weights.shape, points.dtype))
+    return points[jnp.searchsorted(cumulative_weights, levels)], equal_weights
+
+
+def through_fixed_layers(T: Standardized, points: Array, weights: Array) -> tuple[Array, Array]:
+    """The points that reach the first layer being fitted, and the loss up to there."""
+    if not (fixed := T.split_fixed()[0]):
+        return points, jnp.zeros((), points.dtype)
+    head = Compose(*fixed)
+    points, log_det = map_chunks(head.push, points, head.width)
+    return jnp.where((weights != 0)[:, None], points, 0), -weighted_sum(weights, log_det)

@@ -1,0 +1,136 @@
+"""Fitting a map to samples."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import X64_ADVICE, as_real, as_rows, as_weights, cast, check_finite, common_dtype, is_traced
+from tmjax.distributions import Distribution, StandardNormal, as_distribution
+from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_template, solve, triangular_parts
+from tmjax.fit.minimize import Control, Settings
+from tmjax.fit.objective import Penalties
+from tmjax.fit.standardize import Standardized, moment_match, split_core
+from tmjax.maps.base import Map, check_map
+from tmjax.maps.compose import Compose, Inverse
+
+
+def fit_samples(
+    S: Map,
+    samples: Any,
+    weights: Any = None,
+    *,
+    optimizer: Any = None,
+    l2: Any = 0.0,
+    tol: Any = None,
+    max_steps: int = 2000,
+    reference: Any = None,
+    standardize: bool = True,
+    penalty: Callable[[Map], Array] | None = None,
+    frozen: Any = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    **control: Unpack[Control],
+) -> Fit:
+    """Fit a map from the data to the reference by maximum likelihood, that is, by minimising `sample_loss`.
+
+    Args:
+        S: the map to start from. The `map` of an earlier fit goes on from there, with the same stage.
+        samples: ``(n, dim)``, or ``(n,)`` in one dimension.
+        weights: ``(n,)`` non-negative numbers, of any sum.
+
+    The other arguments are those of `fit_density`.
+    """
+    check_map(S, "S")
+    settings = Settings.check(optimizer, tol, max_steps, control)
+    dtype = common_dtype(S)
+    template, needs_stages = as_template(cast(S, dtype), standardize)
+    reference = cast(as_distribution(reference, S.dim, "reference"), dtype)
+    samples = as_real(samples, "samples")
+    samples = as_rows(samples[:, None] if samples.ndim == 1 == S.dim else samples, S.dim, "samples")
+    weights = as_weights(weights, len(samples), "weights")
+    penalties = as_penalties(template.inner, dtype, l2, penalty, frozen)
+    if not is_traced((samples, weights)):
+        _check_samples(np.asarray(samples), weights, dtype)
+        _check_enough(template.inner, np.count_nonzero(weights), penalties)
+
+    samples, weights = cast((samples, weights), dtype)
+    if needs_stages:
+        template = _with_stages(template.inner, samples, weights, reference)
+        _check_independent(template.before)
+    draw = as_minibatches(samples, weights, batch_size, key)
+    explain = partial(_explain_start, samples=samples)
+    problem = Problem(template, penalties, reference, samples, weights, reference, True, draw, key, explain)
+    fit = solve(problem, settings, may_profile=isinstance(reference, StandardNormal))
+    fit.warn_unless_converged("fit_samples", stacklevel=2)
+    return fit
+
+
+@jax.jit
+def _with_stages(S: Map, samples: Array, weights: Array, reference: Distribution) -> Standardized:
+    head, _, tail = split_core(S)
+    before, after = Inverse(moment_match(Compose(*head)(samples) if head else samples, weights, S.is_dense)), None
+    if tail or not isinstance(reference, StandardNormal):
+        # The map absorbs any error in these moments, so one fixed set of draws serves.
+        n = 1024 + 8 * S.dim
+        draws = reference.draw(jax.random.key(0), n, samples.dtype)[0]
+        draws = Compose(*tail).inverse(draws) if tail else draws
+        after = moment_match(draws, jnp.full(n, 1 / n, samples.dtype), S.is_dense)
+    return Standardized(S, before, after)
+
+
+def _check_samples(samples: np.ndarray, weights: np.ndarray, dtype: np.dtype) -> None:
+    check_finite(samples, "samples")
+    columns = np.ascontiguousarray((samples if weights.all() else samples[weights > 0]).T)
+    low, high = columns.min(axis=1), columns.max(axis=1)
+    if (constant := np.flatnonzero(low == high)).size:
+        raise ValueError(
+            f"Column {constant[0]} of samples is constant, at {low[constant[0]]:g}, so the data have no density. "
+            "Drop that column."
+        )
+    size = np.maximum(np.abs(low), np.abs(high))
+    if (coarse := np.flatnonzero(high - low < 100 * np.finfo(dtype).eps * size)).size:
+        j = coarse[0]
+        raise ValueError(
+            f"Column {j} of samples spans {high[j] - low[j]:g} at about {size[j]:g}, which {dtype} cannot resolve. "
+            f"Subtract a typical value from it{'' if dtype == np.float64 else ', or ' + X64_ADVICE}."
+        )
+
+
+def _check_enough(S: Map, n: int, penalties: Penalties) -> None:
+    if is_traced(penalties) or penalties.l2 > 0 or penalties.custom is not None or penalties.frozen is not None:
+        return
+    for part in triangular_parts(S):
+        sizes = part.structure.sizes.sum(axis=1)
+        if sizes.max() > n:
+            raise ValueError(
+                f"There are {n} samples, but component {sizes.argmax()} has {sizes.max()} coefficients, so the "
+                "likelihood has no maximum. Lower the degree, pass a sparser graph=, or add a penalty such as l2=0.01."
+            )
+
+
+def _check_independent(whitening: Any) -> None:
+    if is_traced(whitening) or not whitening.is_dense:
+        return
+    factor = np.asarray(whitening.map.matrix, np.float64)
+    eps = np.finfo(whitening.map.matrix.dtype).eps
+    unexplained = np.diagonal(factor) ** 2 / (factor**2).sum(axis=1)
+    if (collinear := np.flatnonzero(unexplained < 50 * len(factor) * eps)).size:
+        raise ValueError(
+            f"Column {collinear[0]} of samples is a linear function of the columns before it, to rounding, so the data "
+            f"have no density. Drop that column or add samples{'' if eps < 1e-10 else '; or ' + X64_ADVICE}."
+        )
+
+
+def _explain_start(S: Standardized, samples: Array) -> None:
+    head = split_core(S.inner)[0]
+    if head and (bad := ~np.isfinite(Compose(*head).log_det(samples))).any():
+        raise ValueError(f"Row {bad.argmax()} of samples, {samples[bad.argmax()]}, is outside the domain of the map.")
+    raise ValueError(
+        "The loss is not finite at the start. Check that the map is increasing at the samples and carries them into "
+        "the support of the reference, that no columns are collinear, and that any penalty is finite."
+    )

@@ -1,0 +1,95 @@
+"""Other libraries' optimisers as solvers. Their own verdicts on convergence are not used."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from tmjax.core.tracing import Keyed, fingerprint
+from tmjax.fit.solvers.base import Evaluations, Loss, Move, Point, Solver, evaluate, moved, select
+
+_MOST_HALVINGS = 30
+
+
+def keyed_optimizer(optimizer: Any, parameters: Any) -> Keyed:
+    """An optax optimiser as static data that is equal by value, so that building it again does not recompile."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-2), but is {optimizer!r}.")
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def both(p: Any, value: Array) -> Any:
+        return optimizer.update(p, optimizer.init(p), p, value=value, grad=p, value_fn=optax.tree.sum)
+
+    value = jax.ShapeDtypeStruct((), jax.tree.leaves(parameters)[0].dtype)
+    return Keyed(fingerprint(both, parameters, value, name="optimizer"), optimizer)
+
+
+def like(new: Any, old: Any) -> Any:
+    """Give the leaves of an optimiser's state exactly the dtypes of an earlier one, as a compiled loop needs."""
+    return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), new, old)
+
+
+class Optax(Solver):
+    """Any optax optimiser. A step to where the loss is not finite is halved until it is."""
+
+    optimizer: Keyed = eqx.field(static=True)
+
+    @classmethod
+    def wrap(cls, optimizer: Any, parameters: Any) -> "Optax":
+        return cls(keyed_optimizer(optimizer, parameters))
+
+    def start(self, loss: Loss, parameters: Array) -> Any:
+        state = self.optimizer.value.init(parameters)
+        return like(state, state)
+
+    def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
+        def propose() -> tuple[Array, Any]:
+            extra = {"value": point.loss, "grad": point.gradient, "value_fn": loss}
+            proposal = self.optimizer.value.update(point.gradient, memory, point.parameters, **extra)
+            return like(proposal, (point.parameters, memory))
+
+        update, state = jax.lax.cond(first, lambda: (jnp.zeros_like(point.parameters), memory), propose)
+
+        def attempt(s: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
+            return evaluate(loss, point.parameters + s[1]), s[1] / 2, s[2] + 1
+
+        def again(s: tuple[Point, Array, Array]) -> Array:
+            return (s[2] == 0) | (~s[0].is_finite & ~first & (s[2] < _MOST_HALVINGS))
+
+        new, _, count = jax.lax.while_loop(again, attempt, (point, update, jnp.int32(0)))
+        searches = [n.astype(jnp.int32) for _, n in optax.tree.get_all_with_path(state, "num_linesearch_steps")]
+        count = sum(searches, count)
+        return moved(point, new, state, Evaluations(count, count))
+
+
+class NelderMead(Solver):
+    """optimistix's Nelder-Mead. The gradient at the best vertex is taken only to judge convergence."""
+
+    @staticmethod
+    def _parts(loss: Loss) -> tuple[Any, Any]:
+        import optimistix  # slow to import
+
+        def function(parameters: Array, args: None) -> tuple[Array, None]:
+            value = loss(parameters)
+            return jnp.where(jnp.isnan(value), jnp.inf, value), None
+
+        return optimistix.NelderMead(rtol=0.0, atol=0.0), function
+
+    def start(self, loss: Loss, parameters: Array) -> Any:
+        solver, function = self._parts(loss)
+        scalar = jax.ShapeDtypeStruct((), parameters.dtype)
+        state = solver.init(function, parameters, None, {}, scalar, None, frozenset())
+        return like(state, state)
+
+    def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
+        solver, function = self._parts(loss)
+        best, state, _ = solver.step(function, point.parameters, None, {}, memory, frozenset())
+        state = like(state, memory)
+        new = evaluate(loss, select(first, point.parameters, best))
+        shrunk = first | (state.stats.n_shrink > memory.stats.n_shrink)
+        count = 3 + jnp.where(shrunk, jnp.int32(len(best) + 1), 0)
+        spread = jnp.abs(state.simplex - best[None]).max()
+        return Move(new, state, Evaluations(count, 1), spread, jnp.ptp(state.f_simplex))

@@ -1,0 +1,81 @@
+"""Why a fit stopped."""
+
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import is_traced
+from tmjax.core.module import Module
+
+
+class ConvergenceWarning(UserWarning):
+    """An eager fit ended without converging."""
+
+
+class Reason(enum.IntEnum):
+    """The codes of a `Status`."""
+
+    RUNNING = -1
+    CONVERGED = 0
+    FINISHED = 1
+    MAX_STEPS = 2
+    STALLED = 3
+    NOT_FINITE = 4
+    STEP_TOL = 5
+    LOSS_TOL = 6
+    TIME_LIMIT = 7
+    CALLBACK = 8
+
+
+_WORDS = {
+    Reason.RUNNING: "still running",
+    Reason.CONVERGED: "converged: the gradient is within tol",
+    Reason.FINISHED: "converged: took all its stochastic steps, and every value is finite",
+    Reason.MAX_STEPS: "not converged: max_steps was not enough",
+    Reason.STALLED: "not converged: no step lowers the loss, but the gradient is above tol",
+    Reason.NOT_FINITE: "not converged: the loss or its gradient is not finite",
+    Reason.STEP_TOL: "stopped: a step was within step_tol, with the gradient still above tol",
+    Reason.LOSS_TOL: "stopped: the change in the loss was within loss_tol, with the gradient still above tol",
+    Reason.TIME_LIMIT: "stopped: time_limit was reached",
+    Reason.CALLBACK: "stopped: the callback asked",
+}
+
+
+class Status(Module):
+    """An integer array of `Reason` codes that prints as words and compares like its codes."""
+
+    code: Array
+
+    @property
+    def converged(self) -> Array:
+        return (self.code == Reason.CONVERGED.value) | (self.code == Reason.FINISHED.value)
+
+    def __int__(self) -> int:
+        return int(self.code)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.code, dtype)
+
+    def __eq__(self, other: Any) -> Any:
+        return self.code == np.asarray(other) if isinstance(other, int) else self.code == getattr(other, "code", other)
+
+    __hash__ = Module.__hash__
+
+    def __repr__(self) -> str:
+        if is_traced(self.code) or not isinstance(self.code, Array | np.ndarray):
+            return f"Status({self.code})"
+        codes, counts = np.unique(self.code, return_counts=True)
+        if self.code.ndim == 0:
+            return _WORDS[codes[0]]
+        return "; ".join(f"{count} x {_WORDS[code]}" for code, count in zip(codes, counts))
+
+
+def first_reason(*cases: tuple[Any, Reason]) -> Array:
+    """The code of the first case that holds, or RUNNING."""
+    code = jnp.int32(Reason.RUNNING.value)
+    for holds, reason in reversed(cases):
+        code = jnp.where(holds, reason.value, code)
+    return code

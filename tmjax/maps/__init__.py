@@ -1,0 +1,1 @@
+"""The `Map` contract and the maps that meet it."""

@@ -1,0 +1,156 @@
+"""Rules for expectations under the standard normal distribution."""
+
+import itertools
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import ndtri
+from scipy.special import roots_hermitenorm
+
+from tmjax.basis import IndexSet
+from tmjax.core.arrays import as_count, as_real, as_rows, check_finite, check_key, is_traced, promote
+from tmjax.core.module import Module
+
+__all__ = ["MAX_NUMBERS", "Rule", "gauss_hermite", "latin_hypercube", "monte_carlo", "smolyak", "sobol"]
+
+MAX_NUMBERS = 100_000_000
+"""The most coordinates, nodes times dimension, that a deterministic rule may have."""
+
+
+class Rule(Module):
+    """Nodes ``(n, dim)`` and weights ``(n,)`` such that E f(z) is about ``sum of weights[i] * f(nodes[i])``.
+
+    Weights are scaled to sum to 1, and may be negative; the default is equal weights. The nodes stand for the standard
+    normal, and a loss with another `reference` carries them to it. Pass ``standard=False`` if they are points of
+    the reference already.
+    """
+
+    nodes: Array
+    weights: Array
+    standard: bool = eqx.field(static=True)
+
+    def __init__(self, nodes: Any, weights: Any = None, *, standard: bool = True) -> None:
+        nodes = as_rows(nodes, None, "nodes")
+        weights = np.ones(len(nodes), nodes.dtype) if weights is None else as_real(weights, "weights")
+        if weights.shape != (len(nodes),):
+            raise ValueError(f"weights has shape {weights.shape}, but ({len(nodes)},) was expected: one for each node.")
+        check_finite(nodes, "nodes")
+        check_finite(weights, "weights")
+        total = weights.sum()
+        if not is_traced(total) and not total > 0:
+            raise ValueError(f"weights must have a positive sum, but it is {total}.")
+        self.nodes, self.weights = promote((nodes, weights / total))
+        self.standard = standard
+
+    @property
+    def dim(self) -> int:
+        return self.nodes.shape[-1]
+
+
+def gauss_hermite(dim: int, points: int) -> Rule:
+    """The tensor rule with `points` nodes in each dimension, exact to degree ``2 * points - 1`` in each variable."""
+    dim, points = as_count(dim, "dim"), as_count(points, "points", 1, 10_000)
+    _check_size(dim * math.log(points), dim, f"gauss_hermite({dim}, {points}) would have {points}^{dim} nodes")
+    return Rule(*_tensor((points,) * dim))
+
+
+def smolyak(dim: int, level: int) -> Rule:
+    """Smolyak's sparse combination of Gauss-Hermite rules, exact to total degree ``2 * level + 1``.
+
+    Level 0 is the origin alone. Some weights are negative.
+    """
+    dim, level = as_count(dim, "dim"), as_count(level, "level", 0, 100)
+    count = math.comb(2 * dim + level, level) if dim > 1 else level + 1  # before equal nodes are merged
+    _check_size(math.log(count), dim, f"smolyak({dim}, {level}) would combine about 10^{math.log10(count):.0f} nodes")
+    nodes, weights = [], []
+    for index in IndexSet.limited([level] * dim, total=level).dense():
+        if (gap := level - int(index.sum())) < dim:
+            used = np.flatnonzero(index)
+            points, factors = _tensor(tuple(index[used] + 1))
+            nodes.append(np.zeros((len(points), dim)))
+            nodes[-1][:, used] = points
+            weights.append((-1) ** gap * math.comb(dim - 1, gap) * factors)
+    rows = np.concatenate(nodes)
+    _, first, merged = np.unique(rows.view(f"V{8 * dim}").ravel(), return_index=True, return_inverse=True)
+    return Rule(rows[first], np.bincount(merged, np.concatenate(weights)))
+
+
+def monte_carlo(key: Array, dim: int, n: int) -> Rule:
+    """`n` independent standard normal points."""
+    check_key(key)
+    return Rule(jax.random.normal(key, (as_count(n, "n"), as_count(dim, "dim"))))
+
+
+def latin_hypercube(key: Array, dim: int, n: int) -> Rule:
+    """`n` random points, with one in each of `n` equally likely intervals of every coordinate."""
+    check_key(key)
+    return Rule(_latin_hypercube(key, as_count(dim, "dim"), as_count(n, "n")))
+
+
+def sobol(key: Array, dim: int, n: int) -> Rule:
+    """The first `n` points of Sobol's sequence, with a random nested scramble. Powers of 2 are the most even."""
+    from scipy.stats import qmc  # slow to import
+
+    check_key(key)
+    dim, n = as_count(dim, "dim", 1, qmc.Sobol.MAXDIM), as_count(n, "n", 1, 2**30)
+    points = qmc.Sobol(dim, scramble=False, bits=32).random_base2((n - 1).bit_length())[:n]
+    return Rule(_scramble(key, (points * 2**32).astype(np.uint32)))
+
+
+def _check_size(log_nodes: float, dim: int, what: str) -> None:
+    if log_nodes + math.log(dim) > math.log(MAX_NUMBERS):
+        raise ValueError(
+            f"{what}, and the limit is {MAX_NUMBERS // dim:,} in this dimension. Use fewer points, smolyak at a low "
+            "level, or sobol, latin_hypercube or monte_carlo, whose size does not grow with the dimension."
+        )
+
+
+@lru_cache
+def _gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = roots_hermitenorm(points)
+    return (nodes - nodes[::-1]) / 2, weights / weights.sum()  # exactly symmetric, so that middle nodes merge
+
+
+def _tensor(points: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    size = math.prod(points)
+    nodes, weights = np.empty((size, len(points))), np.ones(size)
+    for j, (count, before) in enumerate(zip(points, itertools.accumulate(points, lambda a, b: a * b, initial=1))):
+        line, factors = _gauss(count)
+        nodes.reshape(before, count, -1, len(points))[..., j] = line[:, None]
+        weights.reshape(before, count, -1)[...] *= factors[:, None]
+    return nodes, weights
+
+
+def _normal_quantile(below: Array, above: Array) -> Array:
+    """The point with these probabilities on either side, from the smaller of them so that neither tail rounds away."""
+    return jnp.where(below < above, 1, -jnp.ones_like(below)) * ndtri(jnp.minimum(below, above))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _latin_hypercube(key: Array, dim: int, n: int) -> Array:
+    order_key, place_key = jax.random.split(key)
+    cells = jax.random.permutation(order_key, jnp.tile(jnp.arange(n, dtype=float)[:, None], dim), independent=True)
+    place = jax.random.uniform(place_key, (n, dim), minval=1e-6, maxval=1 - 1e-6)
+    return _normal_quantile((cells + place) / n, (n - 1 - cells + (1 - place)) / n)
+
+
+@jax.jit
+def _scramble(key: Array, digits: Array) -> Array:
+    """Owen's scramble: flip each binary digit by a random function of the digits before it."""
+    seeds = jax.random.bits(key, (32, 1, digits.shape[1]), jnp.uint32)
+
+    def flip(scrambled: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+        place, seed = item
+        mixed = (digits >> place >> 1) ^ seed
+        for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's finaliser
+            mixed = (mixed ^ (mixed >> 16)) * np.uint32(multiplier)
+        return scrambled ^ (mixed >> 31 << place), None
+
+    scrambled = jax.lax.scan(flip, digits, (jnp.arange(32, dtype=jnp.uint32), seeds))[0]
+    return _normal_quantile((scrambled.astype(float) + 0.5) / 2.0**32, ((~scrambled).astype(float) + 0.5) / 2.0**32)
