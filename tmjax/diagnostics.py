@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from tmjax.core.arrays import promote
+from tmjax.core.jit import jit
 from tmjax.distributions import LogDensity, as_distribution, pullback
 from tmjax.fit.losses import reference_nodes, weighted_sum
 from tmjax.maps.base import Map, check_map
@@ -25,7 +25,7 @@ def variance_diagnostic(T: Map, log_density: LogDensity, rule: Rule, *, referenc
     return _half_variance(reference.log_prob(nodes), pullback(T, log_density)(nodes), rule.weights)
 
 
-@jax.jit
+@jit
 def _half_variance(*arrays: Array) -> Array:
     log_reference, log_pullback, weights = promote(arrays)
     ratio = log_reference - log_pullback

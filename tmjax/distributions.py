@@ -12,9 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.arrays import as_count, as_points, as_real, cast, check_finite, check_key, common_dtype, is_traced
-from tmjax.core.arrays import matmul, promote
+from tmjax.core.algebra import matmul
+from tmjax.core.arrays import (
+    as_count,
+    as_points,
+    as_real,
+    cast,
+    check_finite,
+    check_key,
+    common_dtype,
+    is_traced,
+    promote,
+)
 from tmjax.core.chunks import map_points
+from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import trace_scalar
 from tmjax.maps.affine import Affine
@@ -143,7 +154,9 @@ def as_distribution(distribution: Any, dim: int, name: str) -> Distribution:
         found = jax.eval_shape(lambda: distribution.sample(jax.random.key(0), ())).size
         distribution = Foreign(distribution, dim)
     else:
-        raise TypeError(f"{name} must be a distribution, with sample and log_prob, but is a {type(distribution).__name__}.")
+        raise TypeError(
+            f"{name} must be a distribution, with sample and log_prob, but is a {type(distribution).__name__}."
+        )
     if found != dim:
         raise ValueError(f"{name} has dimension {found}, but the map has dimension {dim}.")
     return distribution
@@ -207,7 +220,9 @@ class Normal(Pushforward):
             known = np.asarray(cov)
             symmetric = np.abs(known - known.T).max() <= 1e-4 * np.abs(known).max()
             if not (np.isfinite(factor).all() and symmetric):
-                raise ValueError("cov must be symmetric and positive definite. Pass the covariance, not a factor of it.")
+                raise ValueError(
+                    "cov must be symmetric and positive definite. Pass the covariance, not a factor of it."
+                )
         self.map, self.base = Affine(mean, factor, lower=True), StandardNormal(len(mean))
 
     @property
@@ -245,12 +260,12 @@ def as_shape(shape: Shape) -> tuple[int, ...]:
     return tuple(as_count(n, "shape", 0) for n in (shape if isinstance(shape, Sequence) else (shape,)))
 
 
-@jax.jit
+@jit
 def _pulled(T: Map, target: Callable[[Array], Array], z: Array) -> Array:
     return map_points(lambda chunk: then(T.push(chunk), lambda x: (x, jax.vmap(target)(x)))[1], z, T.width)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@jit_static(2, 3)
 def _sample(distribution: Distribution, key: Array, shape: tuple[int, ...], with_log_prob: bool) -> Any:
     dtype = common_dtype(distribution)
     x, log_prob = cast(distribution, dtype).draw(key, math.prod(shape), dtype)
@@ -258,7 +273,7 @@ def _sample(distribution: Distribution, key: Array, shape: tuple[int, ...], with
     return (x, log_prob.reshape(shape)) if with_log_prob else x
 
 
-@jax.jit
+@jit
 def _log_prob(distribution: Distribution, x: Array) -> Array:
     distribution, x = promote((distribution, x))
     return map_points(distribution.log_density, x, distribution.width)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import equinox as eqx
@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
-from scipy.special import roots_hermitenorm
 
 from tmjax.basis import IndexSet
 from tmjax.core.arrays import as_count, as_real, as_rows, check_finite, check_key, is_traced, promote
+from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 
 __all__ = ["MAX_NUMBERS", "Rule", "gauss_hermite", "latin_hypercube", "monte_carlo", "smolyak", "sobol"]
@@ -55,7 +55,7 @@ class Rule(Module):
 
 def gauss_hermite(dim: int, points: int) -> Rule:
     """The tensor rule with `points` nodes in each dimension, exact to degree ``2 * points - 1`` in each variable."""
-    dim, points = as_count(dim, "dim"), as_count(points, "points", 1, 10_000)
+    dim, points = as_count(dim, "dim"), as_count(points, "points", 1, 300)
     _check_size(dim * math.log(points), dim, f"gauss_hermite({dim}, {points}) would have {points}^{dim} nodes")
     return Rule(*_tensor((points,) * dim))
 
@@ -113,7 +113,7 @@ def _check_size(log_nodes: float, dim: int, what: str) -> None:
 
 @lru_cache
 def _gauss(points: int) -> tuple[np.ndarray, np.ndarray]:
-    nodes, weights = roots_hermitenorm(points)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(points)
     return (nodes - nodes[::-1]) / 2, weights / weights.sum()  # exactly symmetric, so that middle nodes merge
 
 
@@ -132,7 +132,7 @@ def _normal_quantile(below: Array, above: Array) -> Array:
     return jnp.where(below < above, 1, -jnp.ones_like(below)) * ndtri(jnp.minimum(below, above))
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@jit_static(1, 2)
 def _latin_hypercube(key: Array, dim: int, n: int) -> Array:
     order_key, place_key = jax.random.split(key)
     cells = jax.random.permutation(order_key, jnp.tile(jnp.arange(n, dtype=float)[:, None], dim), independent=True)
@@ -140,7 +140,7 @@ def _latin_hypercube(key: Array, dim: int, n: int) -> Array:
     return _normal_quantile((cells + place) / n, (n - 1 - cells + (1 - place)) / n)
 
 
-@jax.jit
+@jit
 def _scramble(key: Array, digits: Array) -> Array:
     """Owen's scramble: flip each binary digit by a random function of the digits before it."""
     seeds = jax.random.bits(key, (32, 1, digits.shape[1]), jnp.uint32)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 Tree = TypeVar("Tree")
 Option = TypeVar("Option")
@@ -135,8 +134,3 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 def promote(tree: Tree) -> Tree:
     """Convert the floating leaves of a pytree to their common dtype."""
     return cast(tree, common_dtype(tree))
-
-
-def matmul(a: Array, b: Array) -> Array:
-    """A matrix product in full precision, which is not the default on a GPU."""
-    return jnp.matmul(a, b, precision="highest")

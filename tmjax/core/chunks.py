@@ -69,24 +69,26 @@ def accumulate(function: Callable[[Any], tuple[Any, Any]], chunks: Any) -> tuple
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def sum_chunks(function: Callable[[Any, Any], Array], shared: Any, chunks: Any) -> Array:
-    """The sum over chunks of the scalar ``function(shared, chunk)``, which must not close over traced values.
+def sum_chunks(function: Callable[[Any, Any], tuple[Array, Array]], shared: Any, chunks: Any) -> tuple[Array, Array]:
+    """Sum ``function(shared, chunk)`` over the chunks: a scalar, and a second that counts as constant.
 
-    Its derivative is taken chunk by chunk in the same pass, so a gradient stores nothing and recomputes nothing.
+    The derivative is taken chunk by chunk in the same pass, so a gradient stores nothing and recomputes nothing.
+    The function must not close over traced values.
     """
     return accumulate(lambda chunk: (function(shared, chunk), None), chunks)[0]
 
 
 @partial(sum_chunks.defjvp, symbolic_zeros=True)
-def _sum_chunks_jvp(function: Callable[[Any, Any], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _sum_chunks_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     shared, chunks = primals
     moving = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
 
     def value_and_gradients(chunk: Any) -> tuple[Any, Any]:
         free, fixed = eqx.partition((shared, chunk), moving)
-        value, gradients = jax.value_and_grad(lambda free: function(*eqx.combine(free, fixed)))(free)
-        return (value, gradients[0]), gradients[1]
+        values, gradients = jax.value_and_grad(lambda free: function(*eqx.combine(free, fixed)), has_aux=True)(free)
+        return (values, gradients[0]), gradients[1]
 
-    (value, shared_gradient), chunk_gradients = accumulate(value_and_gradients, chunks)
+    (values, shared_gradient), chunk_gradients = accumulate(value_and_gradients, chunks)
     pairs = zip(jax.tree.leaves((shared_gradient, chunk_gradients)), jax.tree.leaves(eqx.filter(tangents, moving)))
-    return value, sum((jnp.sum(g * t).astype(value.dtype) for g, t in pairs), jnp.zeros_like(value))
+    change = sum((jnp.sum(g * t).astype(values[0].dtype) for g, t in pairs), jnp.zeros_like(values[0]))
+    return values, (change, jnp.zeros_like(values[1]))

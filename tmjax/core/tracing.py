@@ -127,7 +127,10 @@ def _describe_program(jaxpr: Jaxpr, rules: list[str]) -> Hashable:
 
     def atoms(items: Any) -> Hashable:
         return tuple(
-            (a.aval, _describe(np.asarray(a.val), rules) if isinstance(a, Literal) else numbers.setdefault(a, len(numbers)))
+            (
+                a.aval,
+                _describe(np.asarray(a.val), rules) if isinstance(a, Literal) else numbers.setdefault(a, len(numbers)),
+            )
             for a in items
         )
 

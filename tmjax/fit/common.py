@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import as_count, check_key, check_non_negative, is_traced
+from tmjax.core.jit import jit, jit_static
 from tmjax.core.tracing import trace_scalar
 from tmjax.distributions import Distribution, Pushforward
 from tmjax.fit.losses import Outer
@@ -163,18 +164,19 @@ def _refined(T: Standardized, points: Array) -> Standardized | None:
     return finer if _differ(T, finer, points) else None
 
 
-@jax.jit
+@jit
 def _differ(coarse: Standardized, fine: Standardized, points: Array) -> Array:
     a, b = (Compose(*(layer for layer in T.layers if layer is not T.after))(points) for T in (coarse, fine))
     return (jnp.abs(a - b) > max(5e-7, 100 * jnp.finfo(a.dtype).eps) * (1 + jnp.abs(b))).any()
 
 
-@jax.jit(static_argnums=5)
+@jit_static(5)
 def _fixed_points(
     T: Standardized, penalties: Penalties, outer: Outer, points: Array, weights: Array, profile: bool
 ) -> Objective:
-    objective = FixedPoints.build(T, penalties, outer, points, weights)
-    return Profiled.build(objective) if profile else objective
+    if profile:
+        return Profiled.build(T, penalties.l2, points, weights)
+    return FixedPoints.build(T, penalties, outer, points, weights)
 
 
-_full_loss = jax.jit(FreshPoints.loss_at)
+_full_loss = jit(FreshPoints.loss_at)

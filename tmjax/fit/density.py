@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import cast, common_dtype, is_traced
+from tmjax.core.jit import jit
 from tmjax.core.tracing import trace
 from tmjax.distributions import Distribution, LogDensity, StandardNormal, as_distribution, trace_density
 from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_template, require_key, solve
@@ -89,7 +90,7 @@ def fit_density(
     return fit
 
 
-@jax.jit
+@jit
 def _with_stages(T: Map, target: Any, nodes: Array, weights: Array, reference: Distribution) -> Standardized:
     head, _, tail = split_core(T)
     nodes, before = Compose(*head)(nodes) if head else nodes, None

@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tmjax.core.arrays import matmul
+from tmjax.core.algebra import matmul, select
 from tmjax.core.chunks import map_chunks
 from tmjax.fit.losses import weighted_sum
-from tmjax.fit.solvers.base import select
 from tmjax.fit.standardize import moment_match
 from tmjax.maps.affine import Affine
 
@@ -70,7 +69,7 @@ def locate(log_density: Callable[[Array], Array], nodes: Array, weights: Array, 
 
     def improve(s: _State) -> _State:
         new, first = measure(*s.trial), s.count == 0
-        finite = jnp.stack([jnp.isfinite(part).all() for part in new]).all()
+        finite = jnp.isfinite(new.energy + new.hessian.sum())
         gain = (s.frame.energy - new.energy) / s.temperature + _log_det(new.factor) - _log_det(s.frame.factor)
         accept = finite & (first | (gain > 0))
         frame = select(accept, new, s.frame)

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
+from tmjax.core.jit import jit
 from tmjax.core.module import Module
 from tmjax.fit.status import Reason
 
@@ -113,13 +114,15 @@ def blank_history(row: Any, length: int) -> Any:
     return jax.tree.map(lambda leaf: jnp.full((length, *leaf.shape), jnp.nan, leaf.dtype), row)
 
 
-@jax.jit
+@jit
 def advance(task: Task, state: State, until: Array) -> State:
     """Step until the task stops or the history has `until` rows."""
 
     def step(state: State) -> State:
         carry, row, code = task.step(state.carry, state.rows)
-        history = jax.tree.map(lambda column, value: column.at[state.rows].set(value), state.history, row)
+        history = jax.tree.map(
+            lambda column, value: jax.lax.dynamic_update_index_in_dim(column, value, state.rows, 0), state.history, row
+        )
         return State(carry, history, state.rows + 1, code)
 
     return jax.lax.while_loop(lambda state: (state.code == Reason.RUNNING.value) & (state.rows < until), step, state)
@@ -172,7 +175,7 @@ def run(
             bar.close()
 
 
-@jax.jit
+@jit
 def _solution(task: Task, carry: Any) -> Any:
     return task.solution(carry)
 
@@ -184,4 +187,6 @@ def _progress_bar(steps: int) -> Any:
 
 
 def _format(figures: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.7g}" if name == "loss" else f"{name} {value:.3g}" for name, value in figures.items())
+    return "  ".join(
+        f"{name} {value:.7g}" if name == "loss" else f"{name} {value:.3g}" for name, value in figures.items()
+    )

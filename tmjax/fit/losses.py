@@ -13,6 +13,7 @@ from jax import Array
 
 from tmjax.core.arrays import as_rows, as_weights, cast, common_dtype
 from tmjax.core.chunks import split_weighted, sum_chunks
+from tmjax.core.jit import jit
 from tmjax.distributions import Distribution, LogDensity, as_distribution, trace_density
 from tmjax.maps.base import Map, check_map
 from tmjax.quadrature import Rule
@@ -64,23 +65,25 @@ def weighted_sum(weights: Array, values: Array) -> Array:
     return jnp.sum(weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values))
 
 
-def chunk_loss(shared: tuple[Map, Outer], chunk: tuple[Array, Array, Any]) -> Array:
-    """The loss of one chunk: its points, their weights, and what `Map.prepare` made of them or `None`."""
-    (T, outer), (x, weights, prepared) = shared, chunk
-    y, log_det = T.push(x) if prepared is None else T.push_prepared(x, prepared)
-    outside = log_det == -jnp.inf
-    loss = -weighted_sum(weights, jnp.where(outside, 0, score(outer, y) + log_det))
-    return jnp.where((outside & (weights != 0)).any(), jnp.inf, loss)
+def chunk_loss(shared: tuple[Map, Outer, Array | None], chunk: tuple[Array, Array, Any]) -> tuple[Array, Array]:
+    """The loss of some points, their weights and what `Map.prepare` made of them; and the part due to the slack."""
+    (T, outer, slack), (x, weights, prepared) = shared, chunk
+    y, log_det, excess = (*T.push(x), None) if slack is None else T.push_relaxed(x, weights, prepared, slack)
+    outside = jnp.where(weights < 0, jnp.inf, -jnp.inf).astype(weights.dtype)
+    loss = -weighted_sum(weights, jnp.where(log_det == -jnp.inf, outside, score(outer, y) + log_det))
+    return loss, jnp.zeros_like(loss) if excess is None else -weighted_sum(weights, excess)
 
 
-def pullback_loss(T: Map, outer: Outer, points: Array, weights: Array) -> Array:
-    """The loss of weighted points that have the dtype of the map."""
-    return sum_chunks(chunk_loss, (T, outer), (*split_weighted(points, weights, T.width), None))
+def pullback_loss(
+    T: Map, outer: Outer, points: Array, weights: Array, slack: Array | None = None
+) -> tuple[Array, Array]:
+    """`chunk_loss` for any number of weighted points, which have the dtype of the map."""
+    return sum_chunks(chunk_loss, (T, outer, slack), (*split_weighted(points, weights, T.width), None))
 
 
-@jax.jit
+@jit
 def _loss(T: Map, outer: Outer, points: Array, weights: Array | None) -> Array:
     dtype = common_dtype((T, points))
     weights = jnp.full(len(points), 1 / len(points)) if weights is None else weights
     T, points, weights = cast((T, points, weights), dtype)
-    return pullback_loss(T, cast(outer, dtype) if isinstance(outer, Distribution) else outer, points, weights)
+    return pullback_loss(T, cast(outer, dtype) if isinstance(outer, Distribution) else outer, points, weights)[0]

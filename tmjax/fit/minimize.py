@@ -11,13 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tmjax.core.algebra import select
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
+from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 from tmjax.fit.loop import Monitor, Monitoring, State, Task, blank_history, run
 from tmjax.fit.solvers import as_solver
-from tmjax.fit.solvers.base import Evaluations, Point, Solver, select
+from tmjax.fit.solvers.base import Evaluations, Loss, Point, Solver
 from tmjax.fit.solvers.line_search import rounding
 from tmjax.fit.status import ConvergenceWarning, Reason, Status, first_reason
+
+_SLACKS = (0.1, 0.01, 0.001, 0.0)
+_ROUGH_TOL = 3e-4  # enough for a stand-in that is about to change
 
 
 class Objective(Module):
@@ -26,8 +31,11 @@ class Objective(Module):
     start: eqx.AbstractVar[Array]
 
     @abc.abstractmethod
-    def loss(self, parameters: Array, step: Array) -> Array:
-        """The loss. Only a stochastic objective reads `step`."""
+    def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
+        """A stand-in for the loss that is easier to minimise, and its excess over the loss.
+
+        The excess vanishes as `slack` falls to 0. Only a stochastic objective reads `step`.
+        """
 
     @abc.abstractmethod
     def solution(self, parameters: Array) -> Any:
@@ -127,11 +135,15 @@ class _Carry(NamedTuple):
     point: Point
     memory: Any
     evaluations: Evaluations
+    phase: Array
+    first: Array
     lowest: History
     idle: Array
 
 
 class _Minimization(Task):
+    """Minimises the objective at each slack in turn. Usually the first has no excess at its minimum, and is the last."""
+
     objective: Objective
     solver: Solver
     max_steps: Any
@@ -139,30 +151,42 @@ class _Minimization(Task):
     step_tol: Any
     loss_tol: Any
 
+    def loss(self, index: Array, phase: Array) -> Loss:
+        slack = jnp.asarray(_SLACKS, self.objective.start.dtype)[phase]
+        return lambda parameters: self.objective.loss(parameters, index, slack)
+
     def step(self, carry: _Carry, index: Array) -> tuple[_Carry, History, Array]:
-        first = index == 0
-        move = self.solver.step(lambda p: self.objective.loss(p, index), carry.point, carry.memory, first)
-        finite = move.point.is_finite
-        point = select(finite | first, move.point, carry.point)
-        row = History(point.loss, jnp.abs(point.gradient).max())
-        better = (row.loss < carry.lowest.loss - rounding(row.loss)) | (row.gradient_norm < carry.lowest.gradient_norm)
-        idle = jnp.where(better, 0, carry.idle + 1)
+        move = self.solver.step(self.loss(index, carry.phase), carry.point, carry.memory, carry.first)
+        point, here = move.point, History(move.point.loss, move.gradient_norm)
+        finite = jnp.isfinite(here.loss + here.gradient_norm)
+        lowest = select(carry.first, here, jax.tree.map(jnp.minimum, carry.lowest, here))
+        better = (here.loss < carry.lowest.loss - rounding(here.loss)) | (
+            here.gradient_norm < carry.lowest.gradient_norm
+        )
+        idle = jnp.where(better | carry.first, 0, carry.idle + 1)
 
         def within(value: Array, tolerance: Any) -> Any:
-            return False if tolerance is None else ~first & (value <= jnp.asarray(tolerance, value.dtype))
+            return False if tolerance is None else ~carry.first & (value <= jnp.asarray(tolerance, value.dtype))
 
         stochastic = self.objective.stochastic
         tol = jnp.asarray(self.objective.default_tol() if self.tol is None else self.tol, point.loss.dtype)
+        stalled = idle >= self.solver.patience
+        relaxed = (point.excess != 0) & (carry.phase < len(_SLACKS) - 1)
+        overdue = index > (carry.phase + 1) * (self.max_steps // (len(_SLACKS) + 1) + 10)
+        tighten = relaxed & (stalled | overdue | (here.gradient_norm <= jnp.maximum(tol, _ROUGH_TOL)))
         code = first_reason(
             (~finite, Reason.NOT_FINITE),
-            (not stochastic and row.gradient_norm <= tol, Reason.CONVERGED),
+            (not stochastic and ~relaxed & (here.gradient_norm <= tol), Reason.CONVERGED),
             (within(move.step, self.step_tol), Reason.STEP_TOL),
             (within(move.change, self.loss_tol), Reason.LOSS_TOL),
-            (self.solver.patience < np.inf and idle >= self.solver.patience, Reason.STALLED),
+            (stalled & ~relaxed, Reason.STALLED),
             (index >= self.max_steps, Reason.FINISHED if stochastic else Reason.MAX_STEPS),
         )
         evaluations = jax.tree.map(jnp.add, carry.evaluations, move.evaluations)
-        return _Carry(point, move.memory, evaluations, jax.tree.map(jnp.minimum, carry.lowest, row), idle), row, code
+        carry = _Carry(
+            point, move.memory, evaluations, jnp.where(tighten, carry.phase + 1, carry.phase), tighten, lowest, idle
+        )
+        return carry, here._replace(loss=point.loss - point.excess), code
 
     def solution(self, carry: _Carry) -> Any:
         return self.objective.solution(carry.point.parameters)
@@ -175,22 +199,27 @@ def minimize(objective: Objective, settings: Settings) -> tuple[Any, Minimum]:
     """Minimise an objective, and return its solution with an account of how that went."""
     shape = jax.ShapeDtypeStruct(objective.start.shape, objective.start.dtype)
     solver = as_solver(settings.optimizer, shape, settings.max_steps, objective.stochastic, objective.well_scaled)
-    tolerances = (t if t is None or is_traced(t) else float(t) for t in (settings.tol, settings.step_tol, settings.loss_tol))
+    tolerances = (
+        t if t is None or is_traced(t) else float(t) for t in (settings.tol, settings.step_tol, settings.loss_tol)
+    )
     task = _Minimization(objective, solver, np.int32(settings.max_steps), *tolerances)
     return _finish(task, run(task, _begin(task, settings.max_steps + 1), settings.max_steps, settings.monitor))
 
 
-@jax.jit(static_argnums=1)
+@jit_static(1)
 def _begin(task: _Minimization, length: int) -> State:
     start = task.objective.start
     zero, far = jnp.int32(0), jnp.full((), jnp.inf, start.dtype)
-    memory = task.solver.start(lambda p: task.objective.loss(p, zero), start)
-    point = Point(start, jnp.zeros_like(far), jnp.zeros_like(start))
-    carry = _Carry(point, memory, Evaluations(zero, zero, zero), History(far, far), zero)
+    memory = task.solver.start(task.loss(zero, zero), start)
+    counts = Evaluations(zero, zero, zero)
+    carry = _Carry(Point.unevaluated(start), memory, counts, zero, jnp.array(True), History(far, far), zero)
     return State(carry, blank_history(carry.lowest, length))
 
 
-@jax.jit
+@jit
 def _finish(task: _Minimization, state: State) -> tuple[Any, Minimum]:
-    outcome = Minimum(state.carry.point.loss, Status(state.code), state.rows - 1, state.carry.evaluations, state.history)
+    point = state.carry.point
+    outcome = Minimum(
+        point.loss - point.excess, Status(state.code), state.rows - 1, state.carry.evaluations, state.history
+    )
     return task.solution(state.carry), outcome

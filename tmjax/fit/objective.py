@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tmjax.core.algebra import dot
 from tmjax.core.chunks import map_chunks, split_weighted, sum_chunks
 from tmjax.core.module import Module
 from tmjax.fit.losses import Outer, chunk_loss, pullback_loss, weighted_sum
@@ -37,7 +38,7 @@ class MapObjective(Objective):
         return self.template.with_inner(self.template.inner.with_coefficients(parameters))
 
     def penalty(self, T: Standardized) -> Array:
-        total = self.penalties.l2 * jnp.sum(T.inner.coefficients**2)
+        total = self.penalties.l2 * dot(T.inner.coefficients, T.inner.coefficients)
         return total if self.penalties.custom is None else total + self.penalties.custom(T.inner)
 
     def default_tol(self) -> Any:
@@ -61,11 +62,14 @@ class FixedPoints(MapObjective):
         points, constant = through_fixed_layers(T, points, weights)
         body = T.split_fixed()[1]
         points, weights = split_weighted(points, weights, body.width)
-        return cls(T, penalties, outer, T.inner.coefficients, (points, weights, jax.lax.map(body.prepare, points)), constant)
+        return cls(
+            T, penalties, outer, T.inner.coefficients, (points, weights, jax.lax.map(body.prepare, points)), constant
+        )
 
-    def loss(self, parameters: Array, step: Array) -> Array:
+    def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
-        return sum_chunks(chunk_loss, (T.split_fixed()[1], self.outer), self.chunks) + self.constant + self.penalty(T)
+        loss, excess = sum_chunks(chunk_loss, (T.split_fixed()[1], self.outer, slack), self.chunks)
+        return loss + self.constant + self.penalty(T), excess
 
 
 class FreshPoints(MapObjective):
@@ -78,11 +82,13 @@ class FreshPoints(MapObjective):
     def stochastic(self) -> bool:
         return True
 
-    def loss(self, parameters: Array, step: Array) -> Array:
-        return self.loss_at(self.solution(parameters), *self.draw(jax.random.fold_in(self.key, step)))
+    def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
+        T = self.solution(parameters)
+        loss, excess = pullback_loss(T, self.outer, *self.draw(jax.random.fold_in(self.key, step)), slack)
+        return loss + self.penalty(T), excess
 
     def loss_at(self, T: Standardized, points: Array, weights: Array) -> Array:
-        return pullback_loss(T, self.outer, points, weights) + self.penalty(T)
+        return pullback_loss(T, self.outer, points, weights)[0] + self.penalty(T)
 
 
 def minibatch(points: Array, cumulative_weights: Array, equal_weights: Array, key: Array) -> tuple[Array, Array]:
@@ -96,5 +102,5 @@ def through_fixed_layers(T: Standardized, points: Array, weights: Array) -> tupl
     if not (fixed := T.split_fixed()[0]):
         return points, jnp.zeros((), points.dtype)
     head = Compose(*fixed)
-    points, log_det = map_chunks(head.push, points, head.width)
+    points, log_det = head.push(points) if head.width <= head.dim else map_chunks(head.push, points, head.width)
     return jnp.where((weights != 0)[:, None], points, 0), -weighted_sum(weights, log_det)

@@ -2,10 +2,12 @@
 
 With a standard normal reference the loss is quadratic in the offsets, so least squares eliminates them, and the
 gradient in the slopes at the best offsets is the gradient of what is left. The slopes' coefficients are whitened by
-the Gram matrix of their terms. L-BFGS then needs 10 to 20 steps, in any dimension.
+the Gram matrix of their terms. L-BFGS then needs about 10 steps, in any dimension.
 """
 
-from typing import Any
+import math
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,18 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from tmjax.core.arrays import matmul
-from tmjax.core.chunks import accumulate
+from tmjax.core.algebra import dot, inner, matmul
+from tmjax.core.chunks import accumulate, split_weighted, sum_chunks
 from tmjax.fit.minimize import Objective
-from tmjax.fit.objective import FixedPoints
+from tmjax.fit.objective import through_fixed_layers
 from tmjax.fit.standardize import Standardized
-from tmjax.maps.triangular.features import Nested, TermList, products, ranks, scatter, take
+from tmjax.maps.triangular.barriers import keep_sign
+from tmjax.maps.triangular.features import Layout, Nested, arranged, products, ranks, scatter, take
 from tmjax.maps.triangular.map import TriangularMap
 from tmjax.maps.triangular.plan import Plan
 
 _MOST_ENTRIES = 50_000_000  # in the Gram matrices of either part
+_MOST_STORED = 30_000_000  # features; more are worked out again at each step, chunk by chunk
 
 
 def can_profile(T: Any) -> bool:
@@ -34,36 +38,59 @@ def can_profile(T: Any) -> bool:
     return rows == T.dim and bool((offset.terms.scale == 1).all()) and entries <= _MOST_ENTRIES
 
 
+class _Chunk(NamedTuple):
+    """Points ``(dim, n)`` and their weights, with what `Plan.prepare` gives and perhaps their features."""
+
+    x: Array
+    weights: Array
+    prepared: Any
+    stored: list[Array] | None
+
+    def features(self, plan: Plan) -> list[Array]:
+        return self.stored or plan.features(self.x)
+
+
 class Profiled(Objective):
-    """`full`, as a function of whitened changes to the slopes alone.
+    """The loss of a sample fit, as a function of whitened changes to the slopes alone.
 
     Attributes:
         offset_roots: inverse Cholesky factors of the Gram matrices of the offsets' features. A dense map has one,
             whose leading blocks serve all its components.
         slope_roots: the same for the terms of each component's slope.
+        slopes: the starting coefficients of each component's slope, padded to one length.
     """
 
-    full: FixedPoints
+    template: Standardized
+    l2: Array
+    constant: Array
+    chunks: _Chunk
     offset_roots: Array
     slope_roots: Array
+    slopes: Array
     start: Array
 
     @classmethod
-    def build(cls, full: FixedPoints) -> "Profiled":
-        plan = _triangular(full.template).plan
-        assert plan.slope is not None
-        points, weights, _ = full.chunks
-        l2 = full.penalties.l2
+    def build(cls, template: Standardized, l2: Array, points: Array, weights: Array) -> "Profiled":
+        T: Any = template.split_fixed()[1]
+        plan, store = T.plan, len(points) * T.width <= _MOST_STORED
+        points, constant = through_fixed_layers(template, points, weights)
+        slope_roots = _slope_roots(plan, points, weights, l2)
 
-        def gram(chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            features = _offset_features(plan, plan.table(chunk[0].T)) * jnp.sqrt(chunk[1])[None, None]
-            return matmul(features, features.swapaxes(1, 2)), None
+        def prepare(rows: tuple[Array, Array]) -> tuple[Array, _Chunk]:
+            x, weights = rows[0].T, rows[1]
+            features = jax.lax.optimization_barrier(plan.features(x))
+            grouped = _grouped(features[0]) * jnp.sqrt(weights)[None, None]
+            chunk = _Chunk(x, weights, plan.prepare(T.values, x, features), features if store else None)
+            return inner(grouped, grouped), chunk
 
-        grams = accumulate(gram, (points, weights))[0]
-        used = _used(plan)[-len(grams) :]
+        grams, chunks = accumulate(
+            prepare, (points[None], weights[None]) if store else split_weighted(points, weights, T.width)
+        )
+        used = _used(plan.offset)[-len(grams) :]
         offset_roots = _inverse_roots(grams, used, 2 * l2, (10 + used.shape[1]) * jnp.finfo(grams.dtype).eps)
-        slope_roots = _slope_roots(plan, plan.slope.terms, points.reshape(-1, points.shape[-1]), weights.ravel(), l2)
-        return cls(full, offset_roots, slope_roots, jnp.zeros(len(plan.slope.terms.slot), points.dtype))
+        slopes = arranged(T.values, _padded(plan.slope, plan.slope.terms.coefficient), _padded(plan.slope, True))
+        constant = constant + T.dim * math.log(2 * math.pi) / 2
+        return cls(template, l2, constant, chunks, offset_roots, slope_roots, slopes, jnp.zeros_like(slopes.ravel()))
 
     @property
     def well_scaled(self) -> bool:
@@ -73,71 +100,94 @@ class Profiled(Objective):
         # In these units sampling noise is 1 / sqrt(n), and the loss is within about tol^2 of its minimum.
         return 1e-5 if self.start.dtype == np.float64 else 1e-3
 
-    def coefficients(self, parameters: Array) -> Array:
-        """All the coefficients, with the best offsets for these slopes."""
-        plan = _triangular(self.full.template).plan
-        offset, slope, integral = plan.offset, plan.slope, plan.integral
-        assert slope is not None and integral is not None
-        places = (slope.terms.component, ranks(slope.terms.component))
-        padded = jnp.zeros(self.slope_roots.shape[:2], parameters.dtype).at[places].set(parameters)
-        change = jnp.einsum("kij,ki->kj", self.slope_roots, padded, precision="highest")[places]
-        coefficients = self.full.start.at[slope.terms.coefficient].add(change)
-        slope_weights = slope.weights(jax.lax.stop_gradient(coefficients))
-
-        def correlate(chunk: tuple[Array, Array, Any]) -> tuple[Array, None]:
-            x, weights, (moments, _) = chunk[0].T, *chunk[1:]
-            table = plan.table(x)
-            area = integral(slope.contract(slope_weights, table), x, moments)[0] * weights[None]
-            features = _offset_features(plan, table)
-            return matmul(area.reshape(len(features), -1, len(weights)), features.swapaxes(1, 2)), None
-
-        products_with_area = accumulate(correlate, self.full.chunks)[0]
-        whitened = matmul(products_with_area, self.offset_roots.swapaxes(1, 2))
-        best = -matmul(jnp.where(_used(plan).reshape(whitened.shape), whitened, 0), self.offset_roots)
-        return coefficients.at[offset.terms.coefficient].set(best.reshape(offset.shape)[offset.places])
-
-    def loss(self, parameters: Array, step: Array) -> Array:
-        return self.full.loss(self.coefficients(parameters), step)
+    def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
+        plan = self._plan
+        offsets, slopes, slope_weights = self._solve(parameters)
+        loss, excess = sum_chunks(partial(_chunk_loss, plan), (offsets, slope_weights, slack), self.chunks)
+        return loss + self.constant + self.l2 * (dot(offsets.ravel(), offsets.ravel()) + dot(slopes, slopes)), excess
 
     def solution(self, parameters: Array) -> Standardized:
-        return self.full.solution(self.coefficients(parameters))
+        offset, slope = self._plan.layouts
+        offsets, slopes, _ = self._solve(parameters)
+        source = np.concatenate([np.ravel_multi_index(offset.places, offset.shape), offsets.size + _flat(slope)])
+        order = np.argsort(np.concatenate([offset.terms.coefficient, slope.terms.coefficient]))
+        values = take(jnp.concatenate([offsets.ravel(), slopes]), source[order])
+        return self.template.with_inner(self.template.inner.with_coefficients(values))
+
+    @property
+    def _plan(self) -> Any:
+        T: Any = self.template.split_fixed()[1]
+        return T.plan
+
+    def _solve(self, parameters: Array) -> tuple[Array, Array, Array]:
+        """The weights of the best offsets, the padded coefficients of the slopes, and their weights."""
+        plan = self._plan
+        slopes = (self.slopes + matmul(parameters.reshape(len(self.slopes), 1, -1), self.slope_roots)[:, 0]).ravel()
+        layout = plan.slope
+        weights = arranged(
+            slopes, *(scatter(layout.shape, layout.places, a) for a in (_flat(layout), layout.terms.scale))
+        )
+        fixed = jax.lax.stop_gradient(weights)
+
+        def correlate(chunk: _Chunk) -> tuple[Array, None]:
+            offset_features, slope_features = chunk.features(plan)
+            area = plan.integral(layout.contract(fixed, slope_features), chunk.x, chunk.prepared[0])[0]
+            grouped = _grouped(offset_features)
+            return inner((area * chunk.weights[None]).reshape(len(grouped), -1, area.shape[1]), grouped), None
+
+        whitened = inner(accumulate(correlate, self.chunks)[0], self.offset_roots)
+        offsets = matmul(jnp.where(_used(plan.offset).reshape(whitened.shape), -whitened, 0), self.offset_roots)
+        return offsets.reshape(plan.offset.shape), slopes, weights
 
 
-def _triangular(template: Standardized) -> Any:
-    return template.split_fixed()[1]
+def _chunk_loss(plan: Plan, shared: tuple[Array, Array, Array], chunk: _Chunk) -> tuple[Array, Array]:
+    (*weights, slack), (moments, start) = shared, chunk.prepared
+    values = plan.evaluate(weights, chunk.x, moments, chunk.features(plan))
+    log_slope, excess = keep_sign(plan, values, start, slack)
+    return matmul(values.value**2 / 2 - log_slope, chunk.weights).sum(), -matmul(excess, chunk.weights).sum()
 
 
-def _offset_features(plan: Plan, table: Array) -> Array:
+def _grouped(features: Array) -> Array:
     """``(groups, features, n)``: one group for a dense map, and one for each component of a sparse one."""
-    features = products(table, plan.offset.factors)
     return features.reshape(-1, *features.shape[-2:])
 
 
-def _used(plan: Plan) -> np.ndarray:
-    """Which columns of the offsets' layout each component uses."""
-    return scatter(plan.offset.shape[1:], plan.offset.places[1:], np.array(True))
+def _used(layout: Layout) -> np.ndarray:
+    """Which columns of a layout each component uses."""
+    return scatter(layout.shape[1:], layout.places[1:], np.array(True))
+
+
+def _padded(layout: Any, values: Any) -> np.ndarray:
+    """A value for each term, arranged with a row for each component."""
+    terms, values = layout.terms, np.asarray(values)
+    column = ranks(terms.component)
+    return scatter((terms.dim, column.max() + 1, *values.shape[1:]), (terms.component, column), values)
+
+
+def _flat(layout: Layout) -> np.ndarray:
+    """Where each term is in `_padded`, once that is flattened."""
+    return np.flatnonzero(_padded(layout, True))
 
 
 def _inverse_roots(grams: Array, used: np.ndarray, ridge: Any, jitter: Any) -> Array:
     """Inverse Cholesky factors, with `jitter` relative to the diagonal so that collinear features do no harm."""
-    eye = jnp.broadcast_to(jnp.eye(used.shape[1], dtype=grams.dtype), grams.shape)
-    grams = jnp.where(used[:, :, None] & used[:, None, :], grams, eye)
-    return solve_triangular(jnp.linalg.cholesky(grams + eye * (ridge + jitter * (grams + 1e-3))), eye, lower=True)
+    eye, both = np.eye(used.shape[1], dtype=bool)[None], used[:, :, None] & used[:, None, :]
+    grams = jnp.where(both, jnp.where(eye, grams + ridge + jitter * (grams + 1e-3), grams), eye.astype(grams.dtype))
+    factors = jax.lax.linalg.cholesky(grams, symmetrize_input=False)
+    return solve_triangular(factors, (eye & both).astype(grams.dtype), lower=True)
 
 
-def _slope_roots(plan: Plan, terms: TermList, points: Array, weights: Array, l2: Any) -> Array:
-    places = (terms.component, ranks(terms.component))
-    shape = (terms.dim, int(places[1].max()) + 1)
-    stride = max(1, len(points) // max(2048, 16 * shape[1]))  # This is only a preconditioner: some points will do.
-    x, weights = points[::stride].T, weights[::stride]
-    table, own = plan.table(x), jnp.stack(terms.own(x), axis=1)
-    root_weights = jnp.sqrt(weights / jnp.maximum(weights.sum(), jnp.finfo(weights.dtype).tiny))
+def _slope_roots(plan: Any, points: Array, weights: Array, l2: Any) -> Array:
+    layout = plan.slope
+    used = _padded(layout, True)
+    stride = max(1, len(points) // max(1024, 16 * used.shape[1]))  # This is only a preconditioner: some points will do.
+    x, weights = points[::stride].T, weights[::stride] * stride
+    table, own = plan.table(x), jnp.stack(layout.terms.own(x), axis=1) * jnp.sqrt(weights)[None, None]
 
     def gram(component: tuple[Array, ...]) -> Array:
         functions, factors, slots = component
-        values = products(table, factors) * take(functions, slots) * root_weights[None]
-        return matmul(values, values.T)
+        values = products(table, factors) * take(functions, slots)
+        return inner(values, values)
 
-    factors = scatter((*shape, terms.factors.shape[1]), places, terms.factors)
-    grams = jax.lax.map(gram, (own, factors, scatter(shape, places, terms.slot)))
-    return _inverse_roots(grams, scatter(shape, places, np.array(True)), l2 / 2, 1e-4)
+    grams = jax.lax.map(gram, (own, _padded(layout, layout.terms.factors), _padded(layout, layout.terms.slot)))
+    return _inverse_roots(4 * grams, used, 2 * l2, 1e-4)  # About 4 times the Gram matrix is the Hessian.

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import X64_ADVICE, as_real, as_rows, as_weights, cast, check_finite, common_dtype, is_traced
+from tmjax.core.jit import jit
 from tmjax.distributions import Distribution, StandardNormal, as_distribution
 from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_template, solve, triangular_parts
 from tmjax.fit.minimize import Control, Settings
@@ -70,7 +71,7 @@ def fit_samples(
     return fit
 
 
-@jax.jit
+@jit
 def _with_stages(S: Map, samples: Array, weights: Array, reference: Distribution) -> Standardized:
     head, _, tail = split_core(S)
     before, after = Inverse(moment_match(Compose(*head)(samples) if head else samples, weights, S.is_dense)), None

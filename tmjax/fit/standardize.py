@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tmjax.core.arrays import matmul
+from tmjax.core.algebra import matmul
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.compose import Chain, Compose, layers_of
@@ -56,7 +55,6 @@ def split_core(T: Map) -> tuple[tuple[Map, ...], ...]:
     return layers[:start], layers[start:stop], layers[stop:]
 
 
-@eqx.filter_jit
 def moment_match(points: Array, weights: Array, dense: bool) -> Affine:
     """The lower-triangular or diagonal map from white noise to the mean and covariance of weighted points."""
     anchor = points[weights.argmax()]  # Sums of large numbers would lose a small spread.

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from tmjax.core.arrays import as_real, is_traced, matmul, promote
+from tmjax.core.algebra import matmul
+from tmjax.core.arrays import as_real, is_traced, promote
 from tmjax.maps.base import ChunkMap
 
 
@@ -58,7 +59,9 @@ class Affine(ChunkMap):
 
     def push(self, x: Array) -> tuple[Array, Array]:
         if self.is_dense:
-            return self.shift[None] + matmul(x, (jnp.tril(self.matrix) if self.lower else self.matrix).T), self._log_det(x)
+            return self.shift[None] + matmul(
+                x, (jnp.tril(self.matrix) if self.lower else self.matrix).T
+            ), self._log_det(x)
         return self.shift[None] + x * self.matrix[None], self._log_det(x)
 
     def pull(self, y: Array) -> tuple[Array, Array]:

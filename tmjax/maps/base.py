@@ -1,7 +1,6 @@
 """The contract that every map meets."""
 
 import abc
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
@@ -12,6 +11,7 @@ from jax import Array
 
 from tmjax.core.arrays import as_points, as_real, promote
 from tmjax.core.chunks import map_points
+from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 
 
@@ -152,9 +152,14 @@ class Map(Module):
         """What a fit that starts from this map can work out once about a chunk of points that stays fixed."""
         return None
 
-    def push_prepared(self, x: Array, prepared: Any) -> tuple[Array, Array]:
-        """`push` during a fit. A log-determinant of -inf tells the fit that these coefficients are out of bounds."""
-        return self.push(x)
+    def push_relaxed(self, x: Array, weights: Array, prepared: Any, slack: Array) -> tuple[Array, Array, Array]:
+        """`push` as a fit sees it: the points, a stand-in for their log-determinants, and its excess over them.
+
+        A map whose log-determinant would trap an optimiser smooths it, by less as `slack` falls to 0. `prepared` is
+        the result of `prepare`, or `None`.
+        """
+        y, log_det = self.push(x)
+        return y, log_det, jnp.zeros_like(log_det)
 
 
 class ChunkMap(Map):
@@ -167,11 +172,13 @@ class ChunkMap(Map):
 def check_map(T: Any, name: str) -> None:
     """Raise unless `T` is a single map."""
     if not isinstance(T, Map):
-        raise TypeError(f"{name} must be a tmjax Map, such as triangular_map(dim, degree), but is a {type(T).__name__}.")
+        raise TypeError(
+            f"{name} must be a tmjax Map, such as triangular_map(dim, degree), but is a {type(T).__name__}."
+        )
     T.check_single()
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@jit_static(2, 3)
 def _evaluate(T: Map, points: Array, direction: str, part: int | None) -> Any:
     T.check_single()
     T, points = promote((T, points))
@@ -183,7 +190,7 @@ def _evaluate(T: Map, points: Array, direction: str, part: int | None) -> Any:
     return map_points(evaluate, points, T.width)
 
 
-@jax.jit
+@jit
 def _jacobian(T: Map, points: Array) -> Array:
     T.check_single()
     T, points = promote((T, points))

@@ -43,7 +43,13 @@ class Bounded(ChunkMap):
         """Rows that say which limits are finite, then the limits with 0 for an infinite one, then the lengths."""
         lower, upper = np.array([self.lower], dtype), np.array([self.upper], dtype)
         below, above = np.isfinite(lower), np.isfinite(upper)
-        return below, above, np.where(below, lower, 0), np.where(above, upper, 0), np.where(below & above, upper - lower, 1)
+        return (
+            below,
+            above,
+            np.where(below, lower, 0),
+            np.where(above, upper, 0),
+            np.where(below & above, upper - lower, 1),
+        )
 
     def push(self, x: Array) -> tuple[Array, Array]:
         below, above, lower, upper, length = self._limits(x.dtype)

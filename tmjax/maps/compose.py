@@ -64,9 +64,16 @@ class Chain(ChunkMap):
     def prepare(self, x: Array) -> Any:
         return self.layers[0].prepare(x)
 
-    def push_prepared(self, x: Array, prepared: Any) -> tuple[Array, Array]:
-        first, *rest = self.layers
-        return _chain([partial(first.push_prepared, prepared=prepared), *(layer.push for layer in rest)], x)
+    def push_relaxed(self, x: Array, weights: Array, prepared: Any, slack: Array) -> tuple[Array, Array, Array]:
+        excesses = []
+
+        def step(i: int, x: Array) -> tuple[Array, Array]:
+            y, log_det, excess = self.layers[i].push_relaxed(x, weights, None if i else prepared, slack)
+            excesses.append(excess)
+            return y, log_det
+
+        y, log_det = _chain((partial(step, i) for i in range(len(self.layers))), x)
+        return y, log_det, sum(excesses[1:], excesses[0])
 
     def leading(self, count: int) -> Map:
         return Compose(*(layer.leading(count) for layer in self.layers))

@@ -34,5 +34,7 @@ def as_solver(optimizer: Any, parameters: Any, max_steps: int, stochastic: bool,
         return Optax.wrap(optimizer, parameters)
     solver = choose(_NAMED | {"adam": BFGS}, optimizer, "optimizer")()
     if stochastic:
-        raise ValueError(f"optimizer={optimizer!r} needs the same loss at every step. Use 'adam' or an optax optimiser.")
+        raise ValueError(
+            f"optimizer={optimizer!r} needs the same loss at every step. Use 'adam' or an optax optimiser."
+        )
     return solver

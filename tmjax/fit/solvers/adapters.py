@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from tmjax.core.algebra import select
 from tmjax.core.tracing import Keyed, fingerprint
-from tmjax.fit.solvers.base import Evaluations, Loss, Move, Point, Solver, evaluate, moved, select
+from tmjax.fit.solvers.base import Evaluations, Loss, Move, Point, Solver, evaluate, moved
 
 _MOST_HALVINGS = 30
 
@@ -47,7 +48,7 @@ class Optax(Solver):
 
     def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
         def propose() -> tuple[Array, Any]:
-            extra = {"value": point.loss, "grad": point.gradient, "value_fn": loss}
+            extra = {"value": point.loss, "grad": point.gradient, "value_fn": lambda p: loss(p)[0]}
             proposal = self.optimizer.value.update(point.gradient, memory, point.parameters, **extra)
             return like(proposal, (point.parameters, memory))
 
@@ -62,7 +63,12 @@ class Optax(Solver):
         new, _, count = jax.lax.while_loop(again, attempt, (point, update, jnp.int32(0)))
         searches = [n.astype(jnp.int32) for _, n in optax.tree.get_all_with_path(state, "num_linesearch_steps")]
         count = sum(searches, count)
-        return moved(point, new, state, Evaluations(count, count))
+        move = moved(point, new, state, Evaluations(count, count))
+        # A step that stays non-finite is not taken, and its gradient's norm ends the fit.
+        failed = ~new.is_finite & ~first
+        return move._replace(
+            point=select(failed, point, new), gradient_norm=jnp.where(failed, jnp.nan, move.gradient_norm)
+        )
 
 
 class NelderMead(Solver):
@@ -73,7 +79,7 @@ class NelderMead(Solver):
         import optimistix  # slow to import
 
         def function(parameters: Array, args: None) -> tuple[Array, None]:
-            value = loss(parameters)
+            value = loss(parameters)[0]
             return jnp.where(jnp.isnan(value), jnp.inf, value), None
 
         return optimistix.NelderMead(rtol=0.0, atol=0.0), function
@@ -86,10 +92,11 @@ class NelderMead(Solver):
 
     def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
         solver, function = self._parts(loss)
+        memory = select(first, self.start(loss, point.parameters), memory)
         best, state, _ = solver.step(function, point.parameters, None, {}, memory, frozenset())
         state = like(state, memory)
         new = evaluate(loss, select(first, point.parameters, best))
         shrunk = first | (state.stats.n_shrink > memory.stats.n_shrink)
         count = 3 + jnp.where(shrunk, jnp.int32(len(best) + 1), 0)
         spread = jnp.abs(state.simplex - best[None]).max()
-        return Move(new, state, Evaluations(count, 1), spread, jnp.ptp(state.f_simplex))
+        return Move(new, state, Evaluations(count, 1), jnp.abs(new.gradient).max(), spread, jnp.ptp(state.f_simplex))

@@ -8,21 +8,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tmjax.core.algebra import dot
 from tmjax.core.module import Module
 
-Loss = Callable[[Array], Array]
+Loss = Callable[[Array], tuple[Array, Array]]
+"""A loss, and a number to carry along with it."""
 
 
 class Point(NamedTuple):
-    """Parameters, with the loss and its gradient there."""
+    """Parameters, with both results of the loss there, and its gradient."""
 
     parameters: Array
     loss: Array
+    excess: Array
     gradient: Array
+
+    @classmethod
+    def unevaluated(cls, parameters: Array) -> "Point":
+        zero = jnp.zeros((), parameters.dtype)
+        return cls(parameters, zero, zero, jnp.zeros_like(parameters))
 
     @property
     def is_finite(self) -> Array:
-        return jnp.isfinite(self.loss) & jnp.isfinite(self.gradient).all()
+        return jnp.isfinite(self.loss + dot(self.gradient, jnp.zeros_like(self.gradient)))
 
 
 class Evaluations(NamedTuple):
@@ -39,6 +47,7 @@ class Move(NamedTuple):
     point: Point
     memory: Any
     evaluations: Evaluations
+    gradient_norm: Array
     step: Array
     change: Array
 
@@ -46,7 +55,7 @@ class Move(NamedTuple):
 class Solver(Module):
     """An optimiser of a flat vector."""
 
-    patience: ClassVar[float] = float("inf")
+    patience: ClassVar[int] = 2**31 - 1
     """How many steps without any progress mean that it has stalled."""
 
     @abc.abstractmethod
@@ -55,22 +64,15 @@ class Solver(Module):
 
     @abc.abstractmethod
     def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
-        """One step. The `first` only evaluates the start, so that the loss is compiled in one place."""
+        """One step. The `first` with a new loss only evaluates it, so that it is compiled in one place."""
 
 
 def evaluate(loss: Loss, parameters: Array) -> Point:
-    return Point(parameters, *jax.value_and_grad(loss)(parameters))
+    values, gradient = jax.value_and_grad(loss, has_aux=True)(parameters)
+    return Point(parameters, *values, gradient)
 
 
 def moved(old: Point, new: Point, memory: Any, evaluations: Evaluations) -> Move:
     """A move that is measured by the difference between two points."""
-    return Move(new, memory, evaluations, jnp.abs(new.parameters - old.parameters).max(), jnp.abs(new.loss - old.loss))
-
-
-def select(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """`jnp.where` for pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def dot(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b)
+    gradient_norm, step = jnp.abs(jnp.stack([new.gradient, new.parameters - old.parameters])).max(axis=1)
+    return Move(new, memory, evaluations, gradient_norm, step, jnp.abs(new.loss - old.loss))

@@ -6,52 +6,56 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
-from tmjax.core.arrays import matmul
-from tmjax.fit.solvers.base import Evaluations, Loss, Move, Point, Solver, dot, moved, select
+from tmjax.core.algebra import dot, matmul
+from tmjax.fit.solvers.base import Evaluations, Loss, Move, Point, Solver, moved
 from tmjax.fit.solvers.line_search import line_search
 
 
 class _Memory(NamedTuple):
-    previous: Point
     method: Any
-    restart: Array
+    direction: Array
+    length: Array
 
 
 class Descent(Solver):
-    """A direction, then a line search. A direction that leads nowhere makes it forget what it has learned."""
+    """A search along a direction, then the choice of the next."""
 
     curvature: float = eqx.field(static=True, default=0.9)
-    patience: ClassVar[float] = 20
+    patience: ClassVar[int] = 20
     knows_length: ClassVar[bool] = True
 
-    def forget(self, parameters: Array) -> Any:
+    def blank(self, parameters: Array) -> Any:
         """The method's memory when it knows nothing."""
         return None
 
     @abc.abstractmethod
-    def direction(self, loss: Loss, point: Point, previous: Point, memory: Any) -> tuple[Array, Any, Any]:
-        """A direction, the new memory, and the number of Hessian products used. After a restart `previous` is `point`."""
+    def direction(
+        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+    ) -> tuple[Array, Any, Any]:
+        """A direction, the new memory, and the number of Hessian products used.
+
+        The last step changed the parameters by s and the gradient by y. If it led nowhere, `forget` is true.
+        """
 
     def start(self, loss: Loss, parameters: Array) -> _Memory:
-        nowhere = Point(parameters, jnp.zeros((), parameters.dtype), jnp.zeros_like(parameters))
-        return _Memory(nowhere, self.forget(parameters), jnp.array(True))
+        return _Memory(self.blank(parameters), jnp.zeros_like(parameters), jnp.zeros((), parameters.dtype))
 
     def step(self, loss: Loss, point: Point, memory: _Memory, first: Array) -> Move:
-        previous, method = select(memory.restart, (point, self.forget(point.parameters)), memory[:2])
-        direction, method, products = self.direction(loss, point, previous, method)
-        downhill = dot(direction, point.gradient) < 0
-        direction = jnp.where(downhill, direction, -point.gradient)
+        new, count = line_search(
+            loss, point, memory.direction, jnp.where(first, 0, memory.length), self.curvature, first
+        )
+        move = moved(point, new, None, Evaluations())
+        s, y = new.parameters - point.parameters, new.gradient - point.gradient
+        direction, method, products = self.direction(loss, new, s, y, memory.method, ~first & (move.step == 0))
 
         # Guess that the loss will fall as much as it did last time, but trust a method that knows better.
-        cautious = 1 / jnp.maximum(jnp.linalg.norm(direction), 1)
-        guess = 2.02 * (point.loss - previous.loss) / dot(direction, point.gradient)
+        guess = 2.02 * (new.loss - point.loss) / dot(direction, new.gradient)
         length = jnp.where(guess > 0, jnp.minimum(guess, 1) if self.knows_length else guess, 1)
-        new, count = line_search(loss, point, direction, jnp.where(memory.restart, cautious, length), self.curvature, first)
-        stuck = (new.parameters == point.parameters).all()
-        return moved(point, new, _Memory(point, method, stuck | ~downhill), Evaluations(count, count, products))
+        length = jnp.where(move.step == 0, jnp.minimum(dot(direction, direction) ** -0.5, 1), length)
+        return move._replace(memory=_Memory(method, direction, length), evaluations=Evaluations(count, count, products))
 
 
 class GradientDescent(Descent):
@@ -60,55 +64,73 @@ class GradientDescent(Descent):
     curvature: float = eqx.field(static=True, default=0.1)
     knows_length: ClassVar[bool] = False
 
-    def direction(self, loss: Loss, point: Point, previous: Point, memory: None) -> tuple[Array, None, int]:
+    def direction(
+        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+    ) -> tuple[Array, Any, Any]:
         return -point.gradient, None, 0
 
 
 class ConjugateGradient(GradientDescent):
-    """Nonlinear conjugate gradients, with Polak and Ribiere's coefficient kept non-negative."""
+    """Nonlinear conjugate gradients, with Hestenes and Stiefel's coefficient kept non-negative."""
 
-    def forget(self, parameters: Array) -> Array:
-        return jnp.zeros_like(parameters)
-
-    def direction(self, loss: Loss, point: Point, previous: Point, memory: Any) -> tuple[Array, Any, int]:
-        beta = dot(point.gradient, point.gradient - previous.gradient) / dot(previous.gradient, previous.gradient)
-        direction = jnp.where(beta > 0, beta, 0) * memory - point.gradient
-        return direction, direction, 0
+    def direction(
+        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+    ) -> tuple[Array, Any, Any]:
+        beta = dot(point.gradient, y) / dot(s, y)
+        direction = jnp.where((beta > 0) & (beta < jnp.inf), beta, 0) * s - point.gradient
+        return jnp.where(dot(direction, point.gradient) < 0, direction, -point.gradient), None, 0
 
 
 class BFGS(Descent):
     """BFGS, with a dense estimate of the inverse Hessian."""
 
-    def forget(self, parameters: Array) -> Array:
+    def blank(self, parameters: Array) -> Array:
         return jnp.eye(len(parameters), dtype=parameters.dtype)
 
-    def direction(self, loss: Loss, point: Point, previous: Point, memory: Array) -> tuple[Array, Array, int]:
-        s, y = point.parameters - previous.parameters, point.gradient - previous.gradient
+    def direction(
+        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+    ) -> tuple[Array, Any, Any]:
         rho = jnp.where(dot(s, y) > 0, 1 / dot(s, y), 0)
         image = matmul(memory, y)
         u = rho * ((1 + rho * dot(y, image)) / 2 * s - image)
-        inverse = memory + jnp.outer(u, s) + jnp.outer(s, u)
+        inverse = jnp.where(forget, self.blank(s), memory + jnp.outer(u, s) + jnp.outer(s, u))
         return -matmul(inverse, point.gradient), inverse, 0
 
 
 class LBFGS(Descent):
-    """Limited-memory BFGS."""
+    """Limited-memory BFGS, in the compact form of Byrd, Nocedal and Schnabel (1994).
 
-    memory: int = eqx.field(static=True, default=40)
+    It is a few matrix products, which compile and run faster than the two loops of `optax.scale_by_lbfgs`.
+    """
 
-    def forget(self, parameters: Array) -> Any:
-        return optax.scale_by_lbfgs(self.memory).init(parameters)
+    memory: int = eqx.field(static=True, default=30)
 
-    def direction(self, loss: Loss, point: Point, previous: Point, memory: Any) -> tuple[Array, Any, int]:
-        uphill, memory = optax.scale_by_lbfgs(self.memory).update(point.gradient, memory, point.parameters)
-        return -uphill, memory, 0
+    def blank(self, parameters: Array) -> Array:
+        return jnp.zeros((2, self.memory, len(parameters)), parameters.dtype)
+
+    def direction(
+        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+    ) -> tuple[Array, Any, Any]:
+        m, g = self.memory, point.gradient
+        longer = jnp.concatenate([memory[:, 1:], jnp.stack([s, y])[:, None]], axis=1)
+        memory = jnp.where(forget, 0, jnp.where(dot(s, y) > 0, longer, memory))
+        pairs = memory.reshape(2 * m, -1)
+        products, along = matmul(pairs, memory[1].T), matmul(pairs, g)
+        sy, yy = products[:m], products[m:]
+        triangle = jnp.where(jnp.eye(m, dtype=bool) & (sy == 0), 1, sy)  # Empty places change nothing.
+        gamma = jnp.where(yy[-1, -1] > 0, sy[-1, -1] / yy[-1, -1], 1)
+        u = solve_triangular(triangle, along[:m])
+        v = solve_triangular(triangle, jnp.diagonal(sy) * u + gamma * (matmul(yy, u) - along[m:]), trans="T")
+        return matmul(jnp.concatenate([-v, gamma * u]), pairs) - gamma * g, memory, 0
 
 
 class NewtonCG(Descent):
     """Newton's method, with its equations solved by conjugate gradients until they meet negative curvature."""
 
-    def direction(self, loss: Loss, point: Point, previous: Point, memory: None) -> tuple[Array, None, Array]:
-        _, hessian = jax.linearize(jax.grad(loss), point.parameters)
+    def direction(
+        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+    ) -> tuple[Array, Any, Any]:
+        _, hessian = jax.linearize(jax.grad(lambda parameters: loss(parameters)[0]), point.parameters)
         size = jnp.linalg.norm(point.gradient)
         enough = jnp.minimum(0.1, jnp.sqrt(size)) * size
 
@@ -124,4 +146,4 @@ class NewtonCG(Descent):
 
         state = (jnp.zeros_like(point.gradient), -point.gradient, -point.gradient, jnp.int32(0), size > 0)
         step, _, _, count, _ = jax.lax.while_loop(lambda state: state[-1], improve, state)
-        return step, None, count
+        return jnp.where(forget | ~(dot(step, point.gradient) < 0), -point.gradient, step), None, count

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tmjax.fit.solvers.base import Loss, Point, dot, evaluate, select
+from tmjax.core.algebra import dot, select
+from tmjax.fit.solvers.base import Loss, Point, evaluate
 
 _MOST_EVALUATIONS = 40
 _SUFFICIENT_DECREASE = 1e-4
@@ -48,13 +49,14 @@ def line_search(
 
     def probe(s: _Search) -> _Search:
         point = evaluate(loss, start.parameters + s.length * direction)
-        here = _Probe(s.length, jnp.where(point.is_finite, point.loss, jnp.inf), dot(point.gradient, direction))
+        slope = dot(point.gradient, direction)
+        here = _Probe(s.length, jnp.where(jnp.isfinite(point.loss + slope), point.loss, jnp.inf), slope)
         ceiling = jnp.minimum(origin.loss + _SUFFICIENT_DECREASE * s.length * origin.slope, s.best.loss)
-        lower = here.loss <= ceiling + noise
+        lower = (here.loss <= ceiling + noise) & (origin.slope < 0)
         too_long = ~lower | (here.slope > 0)
         short, long = select(too_long, s.short, here), select(too_long, here, s.long)
         at_barrier = jnp.isfinite(long.length) & jnp.isinf(long.loss)
-        done = first | (lower & (at_barrier | (jnp.abs(here.slope) <= -curvature * origin.slope)))
+        done = first | ~(origin.slope < 0) | (lower & (at_barrier | (jnp.abs(here.slope) <= -curvature * origin.slope)))
         best = select(lower | first, point, s.best)
         return _Search(_next_length(origin, short, long, noise), short, long, best, s.count + 1, done)
 

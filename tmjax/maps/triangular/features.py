@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.basis import Basis
-from tmjax.core.arrays import matmul
+from tmjax.core.algebra import matmul
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,12 @@ def scatter(shape: tuple[int, ...], places: tuple[np.ndarray, ...], values: np.n
     return array
 
 
+def arranged(values: Array, source: np.ndarray, scale: np.ndarray) -> Array:
+    """``values[source] * scale``, with exact zeros where `scale` is 0."""
+    taken = take(values, source)
+    return jnp.where(scale != 0, taken if np.isin(scale, (0, 1)).all() else taken * scale.astype(values.dtype), 0)
+
+
 class Layout(abc.ABC):
     """An arrangement of terms as padded arrays: weights ``(slots, rows, columns)``, and the features' `factors`."""
 
@@ -102,13 +108,8 @@ class Layout(abc.ABC):
 
     def weights(self, coefficients: Array) -> Array:
         """Arrange a map's coefficients."""
-        values = take(coefficients, self.terms.coefficient.astype(np.int32))
-        if (self.terms.scale != 1).any():
-            values = values * self.terms.scale.astype(values.dtype)
-        flat = np.ravel_multi_index(self.places, self.shape).astype(np.int32)
-        zeros = jnp.zeros(np.prod(self.shape), values.dtype)
-        placed = zeros.at[flat].set(values, unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False)
-        return placed.reshape(self.shape)
+        source = scatter(self.shape, self.places, self.terms.coefficient)
+        return arranged(coefficients, source, scatter(self.shape, self.places, self.terms.scale))
 
     @property
     def width(self) -> int:
@@ -116,7 +117,7 @@ class Layout(abc.ABC):
         return self.factors[..., 0].size + self.shape[0] * self.shape[1]
 
     @abc.abstractmethod
-    def contract(self, weights: Array, table: Array) -> Array:
+    def contract(self, weights: Array, features: Array) -> Array:
         """b for all components, ``(slots, dim, n)``."""
 
     @abc.abstractmethod
@@ -136,9 +137,9 @@ class Nested(Layout):
         self.factors, self.first_user = features[order], first_user[order]
         super().__init__(terms, (terms.dim, len(features)), terms.component, np.argsort(order)[feature])
 
-    def contract(self, weights: Array, table: Array) -> Array:
-        product = matmul(weights.reshape(-1, self.shape[2]), products(table, self.factors))
-        return product.reshape(*self.shape[:2], table.shape[-1])
+    def contract(self, weights: Array, features: Array) -> Array:
+        product = matmul(weights.reshape(-1, self.shape[2]), features)
+        return product.reshape(*self.shape[:2], features.shape[-1])
 
     @cached_property
     def _newcomers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -172,8 +173,8 @@ class Blocks(Layout):
         self.factors = scatter((*shape, features.shape[1]), (row, column), features[feature])
         super().__init__(terms, shape, row[pair], column[pair])
 
-    def contract(self, weights: Array, table: Array) -> Array:
-        blocks = jnp.einsum("sgf,gfn->gsn", weights, products(table, self.factors), precision="highest")
+    def contract(self, weights: Array, features: Array) -> Array:
+        blocks = jnp.einsum("sgf,gfn->gsn", weights, features, precision="highest")
         if len(blocks) > self.terms.dim:
             owner = np.repeat(np.arange(self.terms.dim), self.counts)
             blocks = jax.ops.segment_sum(blocks, owner, self.terms.dim, indices_are_sorted=True)

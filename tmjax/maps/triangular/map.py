@@ -11,6 +11,7 @@ from jax import Array
 
 from tmjax.core.arrays import promote
 from tmjax.maps.base import ChunkMap, Map
+from tmjax.maps.triangular.barriers import keep_positive, keep_sign
 from tmjax.maps.triangular.inverse import invert
 from tmjax.maps.triangular.plan import Plan, plan_for
 from tmjax.maps.triangular.structure import Structure, Term
@@ -46,7 +47,8 @@ class TriangularMap(ChunkMap):
     def __repr__(self) -> str:
         structure = self.structure
         degree = max(
-            int(e.indices.degrees.sum(axis=1).max(initial=-1)) + (part == "slope") for _, part, e in structure.expansions()
+            int(e.indices.degrees.sum(axis=1).max(initial=-1)) + (part == "slope")
+            for _, part, e in structure.expansions()
         )
         bases = "/".join(dict.fromkeys(type(basis).__name__ for basis in structure.bases))
         form = f"{structure.rectifier.name} rectifier" if structure.rectifier else "linear span"
@@ -87,21 +89,16 @@ class TriangularMap(ChunkMap):
         return x.T, log_det
 
     def prepare(self, x: Array) -> Any:
-        plan = self.plan
-        moments = plan.integral.moments(x.T) if plan.integral else None
-        if self.structure.monotone:
-            return moments, jnp.ones_like(x.T)
-        if plan.integral is None or (plan.integral.rectifier.root is not None and not self.structure.floor):
-            return moments, jnp.sign(plan.evaluate(plan.weights(self.values), x.T, moments).signed)
-        return moments, None
+        return self.plan.prepare(self.values, x.T)
 
-    def push_prepared(self, x: Array, prepared: Any) -> tuple[Array, Array]:
-        # The logarithm is a barrier only at the points. A step that jumped over it would leave a zero of the slope
-        # between two of them, and the fit in a worse local minimum.
-        moments, signs = prepared
+    def push_relaxed(self, x: Array, weights: Array, prepared: Any, slack: Array) -> tuple[Array, Array, Array]:
+        moments, start = prepared or (None, jnp.ones_like(x.T))
         values = self.plan.evaluate(self.plan.weights(self.values), x.T, moments)
-        log_slope = values.log_slope if signs is None else jnp.where(signs * values.signed <= 0, -jnp.inf, values.log_slope)
-        return values.value.T, log_slope.sum(axis=0)
+        if self.structure.monotone:
+            relaxed, excess = keep_positive(values, weights, slack)
+        else:
+            relaxed, excess = keep_sign(self.plan, values, start, slack)
+        return values.value.T, relaxed.sum(axis=0), excess.sum(axis=0)
 
     def leading(self, count: int) -> "TriangularMap":
         structure = replace(self.structure, components=self.structure.components[:count])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.basis import MAX_DEGREE, Basis
-from tmjax.maps.triangular.features import Functions, Layout, TermList, arrange
+from tmjax.maps.triangular.features import Functions, Layout, TermList, arrange, products
 from tmjax.maps.triangular.integral import Integral
 from tmjax.maps.triangular.structure import Expansion, Structure
 
@@ -55,10 +55,20 @@ class Plan(NamedTuple):
         slope = slope + self.integral.slope(h)
         return Values(value + area, slope, jnp.log(jnp.abs(slope)), slope)
 
-    def evaluate(self, weights: list[Array], x: Array, moments: Any = None) -> Values:
-        """All components at x ``(dim, n)``, given the weights of each layout."""
+    def evaluate(self, weights: list[Array], x: Array, moments: Any = None, features: Any = None) -> Values:
+        """All components at x ``(dim, n)``, given the weights of each layout and whatever is known about x already."""
+        parts = zip(self.layouts, weights, features or self.features(x))
+        return self.component([layout.contract(w, f) for layout, w, f in parts], x, moments)
+
+    def prepare(self, coefficients: Array, x: Array, features: Any = None) -> tuple[Any, Array]:
+        """What a fit keeps about its points: the integral's moments, and `Values.signed` at the start."""
+        moments = self.integral.moments(x) if self.integral else None
+        return moments, self.evaluate(self.weights(coefficients), x, moments, features).signed
+
+    def features(self, x: Array) -> list[Array]:
+        """The features of each layout."""
         table = self.table(x)
-        return self.component([layout.contract(w, table) for layout, w in zip(self.layouts, weights)], x, moments)
+        return [products(table, layout.factors) for layout in self.layouts]
 
     def weights(self, coefficients: Array) -> list[Array]:
         """The coefficients, arranged for each layout."""
@@ -98,7 +108,9 @@ def plan_for(structure: Structure) -> Plan:
         factors = np.sort(np.where(function > 0, function * structure.dim + coded.variable[:, :-1], 0))[:, ::-1]
         factors = factors[:, : max(1, np.count_nonzero(factors.any(axis=0)))].astype(np.int32)
         slot = slot_of[coded.code[:, -1]]
-        layouts.append(arrange(TermList(structure.dim, own, coded.coefficient, coded.component, slot, factors, coded.scale)))
+        layouts.append(
+            arrange(TermList(structure.dim, own, coded.coefficient, coded.component, slot, factors, coded.scale))
+        )
     if structure.rectifier is None:
         return Plan(earlier, layouts[0], None, None)
     integral = Integral(layouts[1].terms.own, structure.rectifier, structure.floor, structure.nodes)
