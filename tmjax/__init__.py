@@ -1,6 +1,6 @@
 """Transport maps in JAX."""
 
-from tmjax import basis, examples, quadrature
+from tmjax import basis, examples, plot, quadrature
 from tmjax.diagnostics import variance_diagnostic
 from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
 from tmjax.fit.common import Fit
@@ -14,3 +14,30 @@ from tmjax.maps.bounded import Bounded
 from tmjax.maps.compose import Compose, Inverse
 from tmjax.maps.triangular.build import triangular_map
 from tmjax.maps.triangular.map import TriangularMap
+
+__all__ = [
+    "Affine",
+    "Bounded",
+    "Compose",
+    "ConvergenceWarning",
+    "Distribution",
+    "Fit",
+    "Inverse",
+    "Map",
+    "Normal",
+    "Pushforward",
+    "Reason",
+    "StandardNormal",
+    "TriangularMap",
+    "basis",
+    "density_loss",
+    "examples",
+    "fit_density",
+    "fit_samples",
+    "plot",
+    "pullback",
+    "quadrature",
+    "sample_loss",
+    "triangular_map",
+    "variance_diagnostic",
+]

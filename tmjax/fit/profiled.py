@@ -83,9 +83,7 @@ class Profiled(Objective):
             chunk = _Chunk(x, weights, plan.prepare(T.values, x, features), features if store else None)
             return inner(grouped, grouped), chunk
 
-        grams, chunks = accumulate(
-            prepare, (points[None], weights[None]) if store else split_weighted(points, weights, T.width)
-        )
+        grams, chunks = accumulate(prepare, split_weighted(points, weights, T.width))
         used = _used(plan.offset)[-len(grams) :]
         offset_roots = _inverse_roots(grams, used, 2 * l2, (10 + used.shape[1]) * jnp.finfo(grams.dtype).eps)
         slopes = arranged(T.values, _padded(plan.slope, plan.slope.terms.coefficient), _padded(plan.slope, True))

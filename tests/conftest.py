@@ -1,0 +1,43 @@
+"""Tests run in float64, with implicit rank promotion forbidden, unless they ask for the `float32` fixture."""
+
+import jax
+import matplotlib
+import numpy as np
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+matplotlib.use("Agg")
+
+
+@pytest.fixture
+def float32():
+    """JAX's default, with x64 off."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture
+def peer():
+    """Lets another library broadcast as it likes."""
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each function that XLA compiles."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,1 @@
+"""Pictures. Each function takes `ax=`, returns the axes that it drew on, and never calls `show`."""
