@@ -12,6 +12,7 @@ from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.bounded import Bounded
 from tmjax.maps.compose import Compose, Inverse
+from tmjax.maps.neural import NeuralMap
 from tmjax.maps.triangular.build import triangular_map
 from tmjax.maps.triangular.map import TriangularMap
 
@@ -24,6 +25,7 @@ __all__ = [
     "Fit",
     "Inverse",
     "Map",
+    "NeuralMap",
     "Normal",
     "Pushforward",
     "Reason",

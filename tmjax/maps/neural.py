@@ -1,0 +1,70 @@
+"""A residual neural network as a map."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.algebra import matmul
+from tmjax.core.arrays import as_count, check_key, check_non_negative
+from tmjax.core.jit import jit_static
+from tmjax.maps.base import ChunkMap
+from tmjax.maps.jacobians import values_and_log_det
+
+
+class NeuralMap(ChunkMap):
+    """T(x) = x + MLP(x), with gelu after each hidden layer.
+
+    Nothing keeps it invertible in training. Its inverse and log-determinant are found as those of a `FunctionMap` are.
+
+    Args:
+        key: for the starting weights, which are normal with variance 1 / inputs. The biases start at 0.
+        dim: the number of coordinates.
+        hidden: the width of each hidden layer.
+        scale: multiplies the starting weights of the last layer. The default starts near the identity, and 0 at it.
+    """
+
+    weights: tuple[Array, ...]
+    biases: tuple[Array, ...]
+
+    may_fold = True
+
+    def __init__(self, key: Array, dim: int, hidden: int | Sequence[int], *, scale: Any = 0.1) -> None:
+        check_key(key)
+        check_non_negative(scale, "scale")
+        dim = as_count(dim, "dim")
+        widths = (as_count(n, "Each width in hidden") for n in (hidden if isinstance(hidden, Sequence) else (hidden,)))
+        self.weights, self.biases = _start(key, scale, (dim, *widths, dim))
+
+    @property
+    def dim(self) -> int:
+        return self.biases[-1].shape[-1]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.biases[-1].shape[:-1]
+
+    @property
+    def width(self) -> int:
+        return (self.dim + 1) * max(bias.shape[-1] for bias in self.biases)
+
+    def forward_chunk(self, x: Array) -> Array:
+        h = x
+        for i, (weight, bias) in enumerate(zip(self.weights, self.biases)):
+            h = matmul(jax.nn.gelu(h) if i else h, weight) + bias[None]
+        return x + h
+
+    def push(self, x: Array) -> tuple[Array, Array]:
+        return values_and_log_det(self.forward_chunk, x)
+
+
+@jit_static(2)
+def _start(key: Array, scale: Any, widths: tuple[int, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    shapes = list(zip(widths, widths[1:]))
+    ends = np.cumsum([0, *(inputs * outputs for inputs, outputs in shapes)])
+    noise = jax.random.normal(key, (ends[-1],))  # One draw compiles sooner than one for each layer.
+    weights = [noise[a:b].reshape(shape) * shape[0] ** -0.5 for a, b, shape in zip(ends, ends[1:], shapes)]
+    return (*weights[:-1], weights[-1] * scale), tuple(jnp.zeros(n, noise.dtype) for n in widths[1:])
