@@ -8,6 +8,9 @@ from tmjax.fit.density import fit_density
 from tmjax.fit.losses import density_loss, sample_loss
 from tmjax.fit.samples import fit_samples
 from tmjax.fit.status import ConvergenceWarning, Reason
+from tmjax.io.xml_format import DescriptorError
+from tmjax.io.xml_reader import load_xml
+from tmjax.io.xml_writer import save_xml
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.bounded import Bounded
@@ -21,6 +24,7 @@ __all__ = [
     "Bounded",
     "Compose",
     "ConvergenceWarning",
+    "DescriptorError",
     "Distribution",
     "Fit",
     "Inverse",
@@ -36,10 +40,12 @@ __all__ = [
     "examples",
     "fit_density",
     "fit_samples",
+    "load_xml",
     "plot",
     "pullback",
     "quadrature",
     "sample_loss",
+    "save_xml",
     "triangular_map",
     "variance_diagnostic",
 ]

@@ -94,10 +94,10 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
     variables, values = list(jaxpr.constvars), list(closed.consts)
 
     def lift(atom: Any) -> Any:
-        if not (isinstance(atom, Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):
+        if not (isinstance(atom, Literal) and jnp.issubdtype(dtype := jnp.result_type(atom.aval), jnp.floating)):
             return atom
         variables.append(Var(atom.aval))
-        values.append(np.asarray(atom.val, atom.aval.dtype))
+        values.append(np.asarray(atom.val, dtype))
         return variables[-1]
 
     equations = [
@@ -112,7 +112,8 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
 def _describe(item: Any, rules: list[str]) -> Hashable:
     """A hashable description of a program, or of a parameter of one. Custom derivatives met are added to `rules`."""
     if isinstance(item, Jaxpr | ClosedJaxpr):
-        return _describe_program(getattr(item, "jaxpr", item), rules), _describe(getattr(item, "consts", ()), rules)
+        program: Any = item
+        return _describe_program(getattr(program, "jaxpr", program), rules), _describe(getattr(item, "consts", ()), rules)
     if isinstance(item, list | tuple):
         return tuple(_describe(part, rules) for part in item)
     if eqx.is_array_like(item) and not is_traced(item):

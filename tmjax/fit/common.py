@@ -67,7 +67,7 @@ class Problem:
     reference: Distribution
     to_reference: bool
     draw: Callable[[Array], tuple[Array, Array]] | None
-    key: Array | None
+    key: Any
     explain: Callable[[Standardized], None]
 
     def objective(self, may_profile: bool) -> Objective:
@@ -159,7 +159,7 @@ def _refined(T: Standardized, points: Array) -> Standardized | None:
         return TriangularMap(part.values, replace(part.structure, nodes=2 * integral.nodes))
 
     finer = jax.tree.map(doubled, T, is_leaf=_is_triangular)
-    if jax.tree.structure(finer) == jax.tree.structure(T):
+    if all(a.structure is b.structure for a, b in zip(triangular_parts(finer), triangular_parts(T))):
         return None
     return finer if _differ(T, finer, points) else None
 

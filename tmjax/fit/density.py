@@ -98,6 +98,8 @@ def _with_stages(T: Map, target: Any, nodes: Array, weights: Array, reference: D
         before = Inverse(moment_match(nodes, weights, T.is_dense))
         nodes = before(nodes)
 
+    target, nodes, weights, tail = jax.lax.stop_gradient((target, nodes, weights, tail))
+
     def pulled(x: Array) -> Array:
         y, log_det = Compose(*tail).push(x) if tail else (x, 0)
         return jax.vmap(target)(y) + log_det
@@ -111,6 +113,7 @@ def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> No
     values, gradients = jax.vmap(jax.value_and_grad(target))(x)
     if is_traced(values):
         return
+    bad: Any
     if (bad := ~np.isfinite(log_det) | ~np.isfinite(x).all(axis=1)).any():
         raise ValueError(f"The starting map is not finite and invertible at the node {nodes[bad.argmax()]}.")
     if (bad := ~np.isfinite(values)).any():

@@ -39,7 +39,7 @@ class _State(NamedTuple):
     trial: tuple[Array, Array]
     temperature: Array
     damping: Array
-    count: Array
+    steps: Array
     done: Array
 
 
@@ -68,7 +68,7 @@ def locate(log_density: Callable[[Array], Array], nodes: Array, weights: Array, 
         return _Frame(shift, factor, weighted_sum(weights, values), gradient, (hessian + hessian.T) / 2)
 
     def improve(s: _State) -> _State:
-        new, first = measure(*s.trial), s.count == 0
+        new, first = measure(*s.trial), s.steps == 0
         finite = jnp.isfinite(new.energy + new.hessian.sum())
         gain = (s.frame.energy - new.energy) / s.temperature + _log_det(new.factor) - _log_det(s.frame.factor)
         accept = finite & (first | (gain > 0))
@@ -90,13 +90,13 @@ def locate(log_density: Callable[[Array], Array], nodes: Array, weights: Array, 
             trial = frame.shift + frame.factor * step, frame.factor * stretch
         settled = stuck | (jnp.maximum(jnp.abs(newton).max(), change) < _CLOSE_ENOUGH)
         done = (first & ~finite) | (settled & (s.temperature == 1) & (temperature == 1))
-        return _State(frame, trial, temperature, damping, s.count + 1, done)
+        return _State(frame, trial, temperature, damping, s.steps + 1, done)
 
     zeros, one = jnp.zeros(dim, nodes.dtype), jnp.ones((), nodes.dtype)
     identity = zeros, jnp.diag(zeros + 1) if dense else zeros + 1
     frame = _Frame(*identity, one, zeros, jnp.diag(zeros) if full else zeros)
     state = _State(frame, identity, one, one, jnp.int32(0), jnp.array(False))
-    state = jax.lax.while_loop(lambda s: ~s.done & (s.count < _MOST_STEPS), improve, state)
+    state = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MOST_STEPS), improve, state)
     return Affine(state.frame.shift, state.frame.factor, lower=True)
 
 

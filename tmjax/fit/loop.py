@@ -115,7 +115,7 @@ def blank_history(row: Any, length: int) -> Any:
 
 
 @jit
-def advance(task: Task, state: State, until: Array) -> State:
+def advance(task: Task, state: State, until: Any) -> State:
     """Step until the task stops or the history has `until` rows."""
 
     def step(state: State) -> State:

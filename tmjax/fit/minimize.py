@@ -3,7 +3,7 @@
 import abc
 import warnings
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,8 +13,9 @@ from jax import Array
 
 from tmjax.core.algebra import select
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
-from tmjax.core.jit import jit, jit_static
+from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
+from tmjax.fit.implicit import at_minimum
 from tmjax.fit.loop import Monitor, Monitoring, State, Task, blank_history, run
 from tmjax.fit.solvers import as_solver
 from tmjax.fit.solvers.base import Evaluations, Loss, Point, Solver
@@ -28,7 +29,13 @@ _ROUGH_TOL = 3e-4  # enough for a stand-in that is about to change
 class Objective(Module):
     """A loss of a flat vector of parameters."""
 
-    start: eqx.AbstractVar[Array]
+    if TYPE_CHECKING:
+
+        @property
+        def start(self) -> Array: ...
+
+    else:
+        start: eqx.AbstractVar[Array]
 
     @abc.abstractmethod
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
@@ -49,6 +56,10 @@ class Objective(Module):
     def well_scaled(self) -> bool:
         """Whether the Hessian is known to be near a multiple of the identity."""
         return False
+
+    def twice_differentiable(self) -> "Objective":
+        """This objective, without any short cut that only its gradient survives."""
+        return self
 
     def default_tol(self) -> Any:
         """The gradient that counts as 0."""
@@ -142,7 +153,7 @@ class _Carry(NamedTuple):
 
 
 class _Minimization(Task):
-    """Minimises the objective at each slack in turn. Usually the first has no excess at its minimum, and is the last."""
+    """Minimises the objective at each slack in turn. Usually the first ends with no excess, and is the last."""
 
     objective: Objective
     solver: Solver
@@ -202,8 +213,11 @@ def minimize(objective: Objective, settings: Settings) -> tuple[Any, Minimum]:
     tolerances = (
         t if t is None or is_traced(t) else float(t) for t in (settings.tol, settings.step_tol, settings.loss_tol)
     )
+    if solver.uses_hessian:
+        objective = objective.twice_differentiable()
     task = _Minimization(objective, solver, np.int32(settings.max_steps), *tolerances)
-    return _finish(task, run(task, _begin(task, settings.max_steps + 1), settings.max_steps, settings.monitor))
+    fixed = task if is_eager() else jax.tree.map(jax.lax.stop_gradient, task)
+    return _finish(objective, run(fixed, _begin(fixed, settings.max_steps + 1), settings.max_steps, settings.monitor))
 
 
 @jit_static(1)
@@ -217,9 +231,8 @@ def _begin(task: _Minimization, length: int) -> State:
 
 
 @jit
-def _finish(task: _Minimization, state: State) -> tuple[Any, Minimum]:
-    point = state.carry.point
-    outcome = Minimum(
-        point.loss - point.excess, Status(state.code), state.rows - 1, state.carry.evaluations, state.history
-    )
-    return task.solution(state.carry), outcome
+def _finish(objective: Objective, state: State) -> tuple[Any, Minimum]:
+    point, is_minimum = state.carry.point, state.code == Reason.CONVERGED.value
+    parameters, loss = at_minimum(objective, point.parameters, point.loss - point.excess, is_minimum)
+    outcome = Minimum(loss, Status(state.code), state.rows - 1, state.carry.evaluations, state.history)
+    return objective.twice_differentiable().solution(parameters), outcome

@@ -13,6 +13,7 @@ from tmjax.core.module import Module
 from tmjax.fit.losses import Outer, chunk_loss, pullback_loss, weighted_sum
 from tmjax.fit.minimize import Objective
 from tmjax.fit.standardize import Standardized
+from tmjax.maps.affine import Affine
 from tmjax.maps.compose import Compose
 
 
@@ -43,7 +44,7 @@ class MapObjective(Objective):
 
     def default_tol(self) -> Any:
         stage = self.template.after
-        if stage is None or not hasattr(stage, "shift"):
+        if not isinstance(stage, Affine):
             return super().default_tol()
         # Outputs far from 0 are rounded by a larger part of their spread, and the gradient with them.
         spread = jnp.abs(jnp.diagonal(stage.matrix) if stage.is_dense else stage.matrix)

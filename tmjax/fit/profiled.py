@@ -6,9 +6,11 @@ the Gram matrix of their terms. L-BFGS then needs about 10 steps, in any dimensi
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +60,7 @@ class Profiled(Objective):
             whose leading blocks serve all its components.
         slope_roots: the same for the terms of each component's slope.
         slopes: the starting coefficients of each component's slope, padded to one length.
+        envelope: whether derivatives treat the best offsets as constant, which is right for the gradient alone.
     """
 
     template: Standardized
@@ -68,20 +71,21 @@ class Profiled(Objective):
     slope_roots: Array
     slopes: Array
     start: Array
+    envelope: bool = eqx.field(static=True, default=True)
 
     @classmethod
     def build(cls, template: Standardized, l2: Array, points: Array, weights: Array) -> "Profiled":
         T: Any = template.split_fixed()[1]
         plan, store = T.plan, len(points) * T.width <= _MOST_STORED
         points, constant = through_fixed_layers(template, points, weights)
-        slope_roots = _slope_roots(plan, points, weights, l2)
+        slope_roots = _slope_roots(plan, *jax.lax.stop_gradient((points, weights, l2)))
 
         def prepare(rows: tuple[Array, Array]) -> tuple[Array, _Chunk]:
             x, weights = rows[0].T, rows[1]
             features = jax.lax.optimization_barrier(plan.features(x))
-            grouped = _grouped(features[0]) * jnp.sqrt(weights)[None, None]
+            grouped = _grouped(features[0])
             chunk = _Chunk(x, weights, plan.prepare(T.values, x, features), features if store else None)
-            return inner(grouped, grouped), chunk
+            return inner(grouped * weights[None, None], grouped), chunk
 
         grams, chunks = accumulate(prepare, split_weighted(points, weights, T.width))
         used = _used(plan.offset)[-len(grams) :]
@@ -93,6 +97,9 @@ class Profiled(Objective):
     @property
     def well_scaled(self) -> bool:
         return True
+
+    def twice_differentiable(self) -> Objective:
+        return replace(self, envelope=False)
 
     def default_tol(self) -> float:
         # In these units sampling noise is 1 / sqrt(n), and the loss is within about tol^2 of its minimum.
@@ -125,7 +132,7 @@ class Profiled(Objective):
         weights = arranged(
             slopes, *(scatter(layout.shape, layout.places, a) for a in (_flat(layout), layout.terms.scale))
         )
-        fixed = jax.lax.stop_gradient(weights)
+        fixed = jax.lax.stop_gradient(weights) if self.envelope else weights
 
         def correlate(chunk: _Chunk) -> tuple[Array, None]:
             offset_features, slope_features = chunk.features(plan)

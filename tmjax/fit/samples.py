@@ -57,7 +57,7 @@ def fit_samples(
     penalties = as_penalties(template.inner, dtype, l2, penalty, frozen)
     if not is_traced((samples, weights)):
         _check_samples(np.asarray(samples), weights, dtype)
-        _check_enough(template.inner, np.count_nonzero(weights), penalties)
+        _check_enough(template.inner, int(np.count_nonzero(weights)), penalties)
 
     samples, weights = cast((samples, weights), dtype)
     if needs_stages:

@@ -1,5 +1,6 @@
 """The affine stages that make a fit indifferent to location and units."""
 
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ def split_core(T: Map) -> tuple[tuple[Map, ...], ...]:
     layers = layers_of(T)
     sizes = [sum(leaf.size for leaf in jax.tree.leaves(layer)) for layer in layers]
     gaps = [-1, *(i for i, size in enumerate(sizes) if not size), len(layers)]
-    start, stop = max(((a + 1, b) for a, b in zip(gaps, gaps[1:])), key=lambda run: sum(sizes[run[0] : run[1]]))
+    start, stop = max(((a + 1, b) for a, b in pairwise(gaps)), key=lambda run: sum(sizes[run[0] : run[1]]))
     return layers[:start], layers[start:stop], layers[stop:]
 
 

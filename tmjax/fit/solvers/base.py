@@ -55,6 +55,7 @@ class Move(NamedTuple):
 class Solver(Module):
     """An optimiser of a flat vector."""
 
+    uses_hessian: ClassVar[bool] = False
     patience: ClassVar[int] = 2**31 - 1
     """How many steps without any progress mean that it has stalled."""
 
@@ -68,8 +69,8 @@ class Solver(Module):
 
 
 def evaluate(loss: Loss, parameters: Array) -> Point:
-    values, gradient = jax.value_and_grad(loss, has_aux=True)(parameters)
-    return Point(parameters, *values, gradient)
+    (value, excess), gradient = jax.value_and_grad(loss, has_aux=True)(parameters)
+    return Point(parameters, value, excess, gradient)
 
 
 def moved(old: Point, new: Point, memory: Any, evaluations: Evaluations) -> Move:

@@ -127,6 +127,8 @@ class LBFGS(Descent):
 class NewtonCG(Descent):
     """Newton's method, with its equations solved by conjugate gradients until they meet negative curvature."""
 
+    uses_hessian: ClassVar[bool] = True
+
     def direction(
         self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
     ) -> tuple[Array, Any, Any]:
@@ -134,7 +136,7 @@ class NewtonCG(Descent):
         size = jnp.linalg.norm(point.gradient)
         enough = jnp.minimum(0.1, jnp.sqrt(size)) * size
 
-        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def improve(state: Any) -> Any:
             step, residual, search, count, _ = state
             image = hessian(search)
             convex = dot(search, image) > 0

@@ -1,6 +1,6 @@
 """A line search for the strong Wolfe conditions that evaluates the loss in one place and backs away from barriers.
 
-optax's zoom search does neither: it compiles the loss several times over, and cannot interpolate from an infinite value.
+It carries its own gradient, where optax's searches compile the loss again for each place that evaluates it.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class _Search(NamedTuple):
     short: _Probe
     long: _Probe
     best: Point
-    count: Array
+    probes: Array
     done: Array
 
 
@@ -58,12 +58,12 @@ def line_search(
         at_barrier = jnp.isfinite(long.length) & jnp.isinf(long.loss)
         done = first | ~(origin.slope < 0) | (lower & (at_barrier | (jnp.abs(here.slope) <= -curvature * origin.slope)))
         best = select(lower | first, point, s.best)
-        return _Search(_next_length(origin, short, long, noise), short, long, best, s.count + 1, done)
+        return _Search(_next_length(origin, short, long, noise), short, long, best, s.probes + 1, done)
 
     far = jnp.full_like(start.loss, jnp.inf)
     search = _Search(length, origin, _Probe(far, far, far), start, jnp.int32(0), jnp.array(False))
-    search = jax.lax.while_loop(lambda s: ~s.done & (s.count < _MOST_EVALUATIONS), probe, search)
-    return search.best, search.count
+    search = jax.lax.while_loop(lambda s: ~s.done & (s.probes < _MOST_EVALUATIONS), probe, search)
+    return search.best, search.probes
 
 
 def _next_length(origin: _Probe, short: _Probe, long: _Probe, noise: Array) -> Array:

@@ -40,12 +40,12 @@ class Component(NamedTuple):
 
 
 class Term(NamedTuple):
-    """What one coefficient multiplies: function ``index[j]`` of the basis of ``variables[j]``, for every j."""
+    """What one coefficient multiplies: function ``multi_index[j]`` of the basis of ``variables[j]``, for every j."""
 
     component: int
     part: Literal["offset", "slope"]
     variables: tuple[int, ...]
-    index: tuple[int, ...]
+    multi_index: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,7 @@ class Structure:
         floor: the slope is ``floor + (1 - floor) g(h)``.
         nodes: Gauss nodes in each panel of an integral that is not exact; `None` sizes the rule by the degree.
         monotone: whether a fit must keep the slope of a linear span positive at its points.
+        multipliers: the sizes that a descriptor gave TransportMaps' integrals, kept only to be written back.
     """
 
     components: tuple[Component, ...]
@@ -65,6 +66,7 @@ class Structure:
     floor: float = 0.0
     nodes: int | None = None
     monotone: bool = False
+    multipliers: tuple[int, ...] = ()
 
     @property
     def dim(self) -> int:
@@ -110,7 +112,8 @@ class Structure:
         digest = hashlib.blake2b()
         for _, _, e in self.expansions():
             digest.update(np.array([*e.variables, *map(self.bases.get, e.bases)]).tobytes() + e.indices.tobytes())
-        return digest.digest(), tuple(self.bases), self.rectifier, self.floor, self.nodes, self.monotone
+        options = self.rectifier, self.floor, self.nodes, self.monotone, self.multipliers
+        return digest.digest(), tuple(self.bases), *options
 
     def __hash__(self) -> int:
         return hash(self._key[0])
@@ -123,7 +126,7 @@ def gather_components(last_first: Iterable[Component]) -> tuple[Component, ...]:
     """Collect components that are made from the last, usually the largest, so that too many terms show early."""
     components, count = [], 0
     for component in last_first:
-        count += sum(len(expansion.indices) for expansion in component if expansion is not None)
+        count += sum(max(len(expansion.indices), len(expansion.variables) // 4) for expansion in component if expansion is not None)
         if count > MAX_TERMS:
             raise TooManyTermsError
         components.append(component)
