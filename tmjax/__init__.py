@@ -1,6 +1,6 @@
 """Transport maps in JAX."""
 
-from tmjax import basis, examples, plot, quadrature
+from tmjax import basis, examples, grid, plot, quadrature
 from tmjax.diagnostics import variance_diagnostic
 from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
 from tmjax.fit.common import Fit
@@ -15,6 +15,8 @@ from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.bounded import Bounded
 from tmjax.maps.compose import Compose, Inverse
+from tmjax.maps.folds import FoldWarning
+from tmjax.maps.function import FunctionMap
 from tmjax.maps.neural import NeuralMap
 from tmjax.maps.triangular.build import triangular_map
 from tmjax.maps.triangular.map import TriangularMap
@@ -27,6 +29,8 @@ __all__ = [
     "DescriptorError",
     "Distribution",
     "Fit",
+    "FoldWarning",
+    "FunctionMap",
     "Inverse",
     "Map",
     "NeuralMap",
@@ -41,6 +45,7 @@ __all__ = [
     "fit_density",
     "fit_samples",
     "load_xml",
+    "grid",
     "plot",
     "pullback",
     "quadrature",

@@ -1,6 +1,7 @@
 """The contract that every map meets."""
 
 import abc
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
@@ -9,10 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.arrays import as_points, as_real, promote
+from tmjax.core.arrays import as_points, as_real, is_traced, promote
 from tmjax.core.chunks import map_points
-from tmjax.core.jit import jit, jit_static
+from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
+from tmjax.maps.folds import warn_if_folded, with_orientation
+from tmjax.maps.jacobians import values_and_log_det
+from tmjax.maps.roots import solve_vectors
+
+
+class Held(Module):
+    """Traced values that a map depends on. They must be leaves for derivatives to reach them, but are not fitted."""
+
+    values: tuple[Any, ...]
 
 
 class Map(Module):
@@ -20,10 +30,12 @@ class Map(Module):
 
     The public methods take points of shape ``(..., dim)``. A subclass gives `dim`, and states its formula for one
     point in `forward_point`. It may also give `log_det_point`, which is otherwise found by autodiff, and
-    `inverse_point`. A map that gains from seeing a whole chunk of points replaces `push` and `pull`.
+    `inverse_point`, which is otherwise found by Newton's method. A map that gains from seeing a whole chunk of points
+    replaces `push` and `pull`.
 
     Outside a map's domain or image, the point returned is NaN and the log-determinant is -inf. Where the input is
-    NaN or a solve failed, both are NaN.
+    NaN or a solve failed, both are NaN. Called eagerly, a method that returns log-determinants found by autodiff
+    gives a `FoldWarning` if the determinants differ in sign.
     """
 
     if TYPE_CHECKING:
@@ -44,11 +56,11 @@ class Map(Module):
 
     def log_det(self, x: Any) -> Array:
         """log |det T'(x)|, of shape ``(...)``."""
-        return _evaluate(self, as_points(x, self.dim, "x"), "push", 1)
+        return _watching_folds(self, as_points(x, self.dim, "x"), "push", 1)
 
     def forward_and_log_det(self, x: Any) -> tuple[Array, Array]:
         """T(x) and log |det T'(x)|."""
-        return _evaluate(self, as_points(x, self.dim, "x"), "push", None)
+        return _watching_folds(self, as_points(x, self.dim, "x"), "push", None)
 
     def inverse(self, y: Any) -> Array:
         """The x with T(x) = y."""
@@ -56,12 +68,12 @@ class Map(Module):
 
     def inverse_and_log_det(self, y: Any) -> tuple[Array, Array]:
         """The x with T(x) = y, and the log-determinant of the inverse, -log |det T'(x)|."""
-        return _evaluate(self, as_points(y, self.dim, "y"), "pull", None)
+        return _watching_folds(self, as_points(y, self.dim, "y"), "pull", None)
 
     def in_image(self, y: Any) -> Array:
         """Whether y is a value of T. A solve that failed does not show that it is not."""
         y = as_points(y, self.dim, "y")
-        return (self.inverse_and_log_det(y)[1] != -jnp.inf) & jnp.isfinite(y).all(axis=-1)
+        return (_evaluate(self, y, "pull", None)[1] != -jnp.inf) & jnp.isfinite(y).all(axis=-1)
 
     def jacobian(self, x: Any) -> Array:
         """T'(x), of shape ``(..., dim, dim)``; entry [k, j] is the derivative of output k by input j."""
@@ -71,18 +83,18 @@ class Map(Module):
     def coefficients(self) -> Array:
         """All the leaves, as one flat vector."""
         batch = self.batch_shape
-        flat = [leaf.reshape(*batch, -1) for leaf in promote(jax.tree.leaves(self))]
+        flat = [leaf.reshape(*batch, -1) for leaf in promote(_split_held(self)[0])]
         return jnp.concatenate(flat, axis=-1) if flat else jnp.zeros(0)
 
     def with_coefficients(self, coefficients: Any) -> Self:
         """The same map with other coefficients, in the order of `coefficients`. It takes on their dtype."""
         self.check_single()
         flat = jnp.asarray(as_real(coefficients, "coefficients"))
-        leaves, structure = jax.tree.flatten(self)
+        leaves, rebuild = _split_held(self)
         ends = np.cumsum([0, *(leaf.size for leaf in leaves)])
         if flat.shape != (ends[-1],):
             raise ValueError(f"coefficients has shape {flat.shape}, but this map takes ({ends[-1]},).")
-        return structure.unflatten([flat[a:b].reshape(leaf.shape) for a, b, leaf in zip(ends, ends[1:], leaves)])
+        return rebuild([flat[a:b].reshape(leaf.shape) for a, b, leaf in zip(ends, ends[1:], leaves)])
 
     # What a subclass states.
 
@@ -92,20 +104,37 @@ class Map(Module):
 
     def log_det_point(self, x: Array) -> Array:
         """log |det T'(x)| for one point."""
-        return jnp.linalg.slogdet(jax.jacfwd(self.forward_point)(x))[1]
+        return values_and_log_det(self.forward_chunk, x[None])[1][0]
 
     def inverse_point(self, y: Array) -> Array:
         """The x with T(x) = y for one point."""
-        raise NotImplementedError
+        return self.solve(y[None], y[None])[0][0]
+
+    def forward_chunk(self, x: Array) -> Array:
+        """The points of `push` alone."""
+        return jax.vmap(self.forward_point)(x)
 
     def push(self, x: Array) -> tuple[Array, Array]:
         """`forward_and_log_det` for a chunk ``(n, dim)`` that has the dtype of the coefficients."""
-        return jax.vmap(self.forward_point)(x), jax.vmap(self.log_det_point)(x)
+        return self.forward_chunk(x), jax.vmap(self.log_det_point)(x)
 
     def pull(self, y: Array) -> tuple[Array, Array]:
         """`inverse_and_log_det` for a chunk."""
+        if type(self).inverse_point is Map.inverse_point:
+            return self.solve(y, y)
         x = jax.vmap(self.inverse_point)(y)
         return x, jnp.where(jnp.isnan(x).any(axis=1), jnp.nan, -jax.vmap(self.log_det_point)(x))
+
+    def solve(self, y: Array, start: Array) -> tuple[Array, Array]:
+        """`pull` by Newton's method, from the points `start`."""
+        x, verdict = solve_vectors(type(self).forward_chunk, self, y, jax.lax.stop_gradient(start))
+        solved = verdict == 0
+        return jnp.where(solved[:, None], x, jnp.nan), jnp.where(solved, -self.push(x)[1], verdict)
+
+    @property
+    def may_fold(self) -> bool:
+        """Whether nothing in the form of this map keeps its determinant from changing sign."""
+        return type(self).log_det_point is Map.log_det_point
 
     @property
     def width(self) -> int:
@@ -166,7 +195,29 @@ class ChunkMap(Map):
     """A map that states its formulas for a chunk of points, in `push` and `pull`."""
 
     def forward_point(self, x: Array) -> Array:
-        return self.push(x[None])[0][0]
+        return self.forward_chunk(x[None])[0]
+
+    def forward_chunk(self, x: Array) -> Array:
+        return self.push(x)[0]
+
+    @property
+    def may_fold(self) -> bool:
+        return False
+
+
+class AutodiffMap(ChunkMap):
+    """A map that states only `forward_chunk`, and leaves the rest to autodiff and Newton's method."""
+
+    @abc.abstractmethod
+    def forward_chunk(self, x: Array) -> Array:
+        """T(x) for a chunk ``(n, dim)``."""
+
+    def push(self, x: Array) -> tuple[Array, Array]:
+        return values_and_log_det(self.forward_chunk, x)
+
+    @property
+    def may_fold(self) -> bool:
+        return True
 
 
 def check_map(T: Any, name: str) -> None:
@@ -176,6 +227,41 @@ def check_map(T: Any, name: str) -> None:
             f"{name} must be a tmjax Map, such as triangular_map(dim, degree), but is a {type(T).__name__}."
         )
     T.check_single()
+
+
+def can_see_folds(tree: Any, points: Any) -> bool:
+    """Whether any map inside `tree` may fold, and its determinants at `points` can be inspected."""
+
+    def may_fold(node: Any) -> bool:
+        return isinstance(node, Map) and node.may_fold
+
+    return is_eager() and any(map(may_fold, jax.tree.leaves(tree, is_leaf=may_fold))) and not is_traced((tree, points))
+
+
+def _split_held(T: Map) -> tuple[list[Array], Callable[[list[Array]], Any]]:
+    """A map's coefficients, and a function that puts others in their place."""
+    nodes, structure = jax.tree.flatten(T, is_leaf=lambda node: isinstance(node, Held))
+
+    def rebuild(leaves: list[Array]) -> Any:
+        new = iter(leaves)
+        return structure.unflatten([node if isinstance(node, Held) else next(new) for node in nodes])
+
+    return [node for node in nodes if not isinstance(node, Held)], rebuild
+
+
+def _watching_folds(T: Map, points: Array, direction: str, part: int | None) -> Any:
+    if points.size <= T.dim or not can_see_folds(T, points):
+        return _evaluate(T, points, direction, part)
+    both, signs = _evaluate_with_orientation(T, points, direction)
+    warn_if_folded(signs, stacklevel=3)
+    return both if part is None else both[part]
+
+
+@jit_static(2)
+def _evaluate_with_orientation(T: Map, points: Array, direction: str) -> Any:
+    T.check_single()
+    T, points = promote((T, points))
+    return map_points(lambda chunk: with_orientation(getattr(T, direction), chunk), points, T.width)
 
 
 @jit_static(2, 3)

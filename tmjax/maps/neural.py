@@ -1,6 +1,7 @@
 """A residual neural network as a map."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -11,11 +12,10 @@ from jax import Array
 from tmjax.core.algebra import matmul
 from tmjax.core.arrays import as_count, check_key, check_non_negative
 from tmjax.core.jit import jit_static
-from tmjax.maps.base import ChunkMap
-from tmjax.maps.jacobians import values_and_log_det
+from tmjax.maps.base import AutodiffMap
 
 
-class NeuralMap(ChunkMap):
+class NeuralMap(AutodiffMap):
     """T(x) = x + MLP(x), with gelu after each hidden layer.
 
     Nothing keeps it invertible in training. Its inverse and log-determinant are found as those of a `FunctionMap` are.
@@ -29,8 +29,6 @@ class NeuralMap(ChunkMap):
 
     weights: tuple[Array, ...]
     biases: tuple[Array, ...]
-
-    may_fold = True
 
     def __init__(self, key: Array, dim: int, hidden: int | Sequence[int], *, scale: Any = 0.1) -> None:
         check_key(key)
@@ -57,13 +55,10 @@ class NeuralMap(ChunkMap):
             h = matmul(jax.nn.gelu(h) if i else h, weight) + bias[None]
         return x + h
 
-    def push(self, x: Array) -> tuple[Array, Array]:
-        return values_and_log_det(self.forward_chunk, x)
-
 
 @jit_static(2)
 def _start(key: Array, scale: Any, widths: tuple[int, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    shapes = list(zip(widths, widths[1:]))
+    shapes = list(pairwise(widths))
     ends = np.cumsum([0, *(inputs * outputs for inputs, outputs in shapes)])
     noise = jax.random.normal(key, (ends[-1],))  # One draw compiles sooner than one for each layer.
     weights = [noise[a:b].reshape(shape) * shape[0] ** -0.5 for a, b, shape in zip(ends, ends[1:], shapes)]

@@ -1,0 +1,79 @@
+"""The axes of a grid, its points, and the trapezoid rule on it."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import X64_ADVICE, as_real, check_finite, common_dtype, is_traced
+from tmjax.core.jit import jit_static
+
+Axes = tuple[Any, ...]
+
+_MOST_POINTS = 10**8
+
+
+def as_axes(axes: Any, dim: int | None = None) -> Axes:
+    """Check a grid, and give its axes one dtype. One vector alone is a grid of one dimension."""
+    example = "such as [np.linspace(-5, 5, 101), np.linspace(0, 1, 51)]"
+    if not isinstance(axes, list | tuple) and np.ndim(axes) == 0:
+        raise TypeError(f"axes must be a list of vectors, {example}, but is {axes!r}.")
+    axes = [as_real(axis, "axes") for axis in ([axes] if len(axes) and np.ndim(axes[0]) == 0 else axes)]
+    if not 1 <= len(axes) <= 3 or dim not in (None, len(axes)):
+        expected = "1 to 3" if dim is None or dim > 3 else dim
+        raise ValueError(
+            f"axes holds {len(axes)} vectors, but {expected} were expected: one for each coordinate, {example}. "
+            "Beyond 3 dimensions, use samples."
+            if len(axes) > 3 or (dim or 0) <= 3
+            else f"A grid has 1 to 3 dimensions, but the distribution has {dim}. Take a marginal, or use samples."
+        )
+    dtype = common_dtype(axes)
+    for j, axis in enumerate(axes):
+        if axis.ndim != 1 or len(axis) < 2:
+            raise ValueError(
+                f"axes[{j}] has shape {axis.shape}, but a vector of 2 or more values was expected, {example}."
+            )
+        if not is_traced(axis):
+            _check_increasing(np.asarray(axis), dtype, f"axes[{j}]")
+    if (size := math.prod(map(len, axes))) > _MOST_POINTS:
+        raise ValueError(f"axes span {size:,} points, but at most {_MOST_POINTS:,} are allowed. Use shorter axes.")
+    return tuple(axis.astype(dtype) if is_traced(axis) else np.array(axis, dtype) for axis in axes)
+
+
+def _check_increasing(axis: np.ndarray, dtype: Any, name: str) -> None:
+    check_finite(axis, name)
+    if (bad := np.flatnonzero(np.diff(axis) <= 0)).size:
+        raise ValueError(
+            f"{name} must increase, but {axis[bad[0] + 1]:g} follows {axis[bad[0]]:g}. Pass np.unique of it."
+        )
+    if not np.diff(axis.astype(dtype)).all():
+        raise ValueError(f"{name} has values that {dtype} cannot tell apart. Shift it toward 0, or {X64_ADVICE}.")
+
+
+def points(axes: Any) -> Any:
+    """The points of a grid, of shape ``(*lengths, dim)``: entry [i, j] is ``(axes[0][i], axes[1][j])``."""
+    return mesh(as_axes(axes))
+
+
+def mesh(axes: Axes) -> Any:
+    """`points`, after its checks."""
+    xp: Any = jnp if is_traced(axes) else np
+    return xp.stack(xp.meshgrid(*axes, indexing="ij"), axis=-1)
+
+
+def log_weights(axes: Axes, over: tuple[int, ...]) -> Array:
+    """The logarithms of the trapezoid weights along the axes `over`, shaped to add to values on the grid."""
+    total = jnp.zeros((1,) * len(axes), axes[0].dtype)
+    for j in over:
+        padded = jnp.pad(axes[j], 1, mode="edge")
+        total += jnp.log((padded[2:] - padded[:-2]) / 2).reshape([-1 if k == j else 1 for k in range(len(axes))])
+    return total
+
+
+@jit_static(2)
+def log_integral(axes: Axes, log_values: Array, over: tuple[int, ...]) -> Array:
+    """The logarithm of the trapezoid rule along the axes `over`."""
+    return jax.nn.logsumexp(log_values + log_weights(axes, over), axis=over) if over else log_values

@@ -1,0 +1,270 @@
+"""A density on a grid, and its integrals by the trapezoid rule."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.algebra import matmul
+from tmjax.core.arrays import as_count, as_real, check_finite, check_non_negative, is_traced
+from tmjax.core.chunks import map_points
+from tmjax.core.jit import is_eager, jit, jit_static
+from tmjax.core.module import Module
+from tmjax.core.tracing import trace
+from tmjax.distributions import Distribution, trace_density
+from tmjax.folding import checked_log_prob
+from tmjax.grid import coverage
+from tmjax.grid.axes import Axes, as_axes, log_integral, log_weights, mesh
+from tmjax.maps.base import can_see_folds
+
+
+class _Source(Module):
+    """What a `GridDensity` came from, so that a slice between its grid lines is exact.
+
+    It is `target` on `axes`, less `shift` in the logarithm. An axis of one value is held there, those in `kept` are
+    the grid's own, and the rest are integrated out.
+    """
+
+    target: Distribution | Callable[[Array], Array]
+    axes: Axes
+    shift: Any
+    kept: tuple[int, ...] = eqx.field(static=True)
+    tol: float | None = eqx.field(static=True)
+
+    def evaluate(self, whole: bool) -> tuple[Array, str | None]:
+        """The log-density on the grid, and what is wrong with it. `whole` says that no axis is held."""
+        check = self.tol is not None and is_eager() and not is_traced(self)
+        normalised = whole and isinstance(self.target, Distribution)
+        axes = tuple(np.asarray(axis) for axis in self.axes) if check else self.axes
+        wide = tuple(coverage.widen(a) if check and not normalised and len(a) > 1 else a for a in axes)
+        x = mesh(wide)
+        if not isinstance(self.target, Distribution):
+            wide_values = _log_density(self.target, x)
+        elif can_see_folds(self.target, x):
+            wide_values = checked_log_prob(self.target, x, stacklevel=3)
+        else:
+            wide_values = self.target.log_prob(x)
+
+        values, problem = wide_values, None
+        if check and self.tol is not None:
+            if not normalised:
+                inner = tuple(slice(coverage.MARGIN, -coverage.MARGIN) if len(a) > 1 else slice(None) for a in axes)
+                values = jax.device_put(np.asarray(wide_values)[inner])
+            problem = coverage.check_values(axes, values) or (
+                coverage.check_mass(axes, values, self.tol)
+                if normalised
+                else coverage.check_margin(axes, values, wide, wide_values, self.tol)
+            )
+        return values if whole else _reduce(axes, values, self.shift, self.kept), problem
+
+
+class GridDensity(Module):
+    """A density on a grid, which need not be normalised. `density` and `from_values` make one.
+
+    Attributes:
+        axes: one increasing vector for each coordinate.
+        log_values: the log-density; entry [i, j] is that at ``(axes[0][i], axes[1][j])``.
+    """
+
+    axes: Axes
+    log_values: Array
+    source: _Source | None = eqx.field(default=None, repr=False)
+
+    @property
+    def dim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def points(self) -> Any:
+        """The points of the grid, of shape ``(*lengths, dim)``."""
+        return mesh(self.axes)
+
+    @property
+    def values(self) -> Array:
+        """The density at `points`."""
+        return jnp.exp(self.log_values)
+
+    @property
+    def log_mass(self) -> Array:
+        """The logarithm of `mass`, which holds even where that would overflow."""
+        return log_integral(self.axes, self.log_values, tuple(range(self.dim)))
+
+    @property
+    def mass(self) -> Array:
+        """The integral over the grid."""
+        return jnp.exp(self.log_mass)
+
+    @property
+    def mean(self) -> Array:
+        """The mean ``(dim,)`` of the normalised density."""
+        return _moments(self.axes, self.log_values)[0]
+
+    @property
+    def cov(self) -> Array:
+        """The covariance ``(dim, dim)`` of the normalised density."""
+        return _moments(self.axes, self.log_values)[1]
+
+    def expect(self, function: Callable[[Array], Any]) -> Any:
+        """The mean of a function of one point under the normalised density."""
+        point = jax.ShapeDtypeStruct((self.dim,), self.log_values.dtype)
+        return _expect(trace(function, point, name="function"), self.axes, self.log_values)
+
+    def normalized(self) -> "GridDensity":
+        """The density divided by its mass."""
+        log_mass = self.log_mass
+        source = self.source and replace(self.source, shift=self.source.shift + log_mass)
+        return GridDensity(self.axes, self.log_values - log_mass, source)
+
+    def marginal(self, *keep: int) -> "GridDensity":
+        """The density of the coordinates `keep`, in that order, with the others integrated out. It keeps the mass."""
+        keep = tuple(as_count(j, "Each coordinate in keep", 0, self.dim - 1) for j in keep)
+        if not keep or len(set(keep)) < len(keep):
+            raise ValueError(f"keep is {keep}, but must name one or more different coordinates, as in marginal(0).")
+        source = self.source and replace(self.source, kept=tuple(self.source.kept[j] for j in keep))
+        return GridDensity(tuple(self.axes[j] for j in keep), _reduce(self.axes, self.log_values, 0.0, keep), source)
+
+    def slice(self, axis: int, value: Any) -> "GridDensity":
+        """The density along the other coordinates, where coordinate `axis` is `value`. Its mass is the marginal there.
+
+        The density is evaluated again, so `value` need not lie on the grid. A table from `from_values` is interpolated.
+        """
+        result, problem = self._slice(axis, value)
+        coverage.warn(problem)
+        return result
+
+    def condition(self, axis: int, value: Any) -> "GridDensity":
+        """The density of the other coordinates, given that coordinate `axis` is `value`: `slice`, normalised."""
+        result, problem = self._slice(axis, value)
+        if not is_traced(result.log_values) and np.all(np.asarray(result.log_values) == -np.inf):
+            raise ValueError(f"The density is 0 wherever coordinate {axis} is {value}. Pass a value in its support.")
+        coverage.warn(problem)
+        return result.normalized()
+
+    def conditionals(self, *given: int) -> Array:
+        """The density of the other coordinates given those named, at every point; NaN where those have no density."""
+        given = tuple(as_count(j, "Each coordinate in given", 0, self.dim - 1) for j in given)
+        if not 0 < len(set(given)) < self.dim:
+            raise ValueError(f"given is {given}, but must name some of the {self.dim} coordinates and not all.")
+        return _conditionals(self.axes, self.log_values, tuple(j for j in range(self.dim) if j not in given))
+
+    def _slice(self, axis: int, value: Any) -> tuple["GridDensity", str | None]:
+        if self.dim == 1:
+            raise ValueError("A slice or a conditional needs 2 or 3 dimensions, but this grid has 1.")
+        axis, value = as_count(axis, "axis", 0, self.dim - 1), as_real(value, "value")
+        if value.ndim:
+            raise ValueError(f"value has shape {value.shape}, but must be one number. For many, use conditionals.")
+        check_finite(value, "value")
+        line, axes = self.axes[axis], self.axes[:axis] + self.axes[axis + 1 :]
+        if self.source is None:
+            if not is_traced((value, line)) and not line[0] <= value.astype(line.dtype) <= line[-1]:
+                raise ValueError(f"value is {value}, but this table covers only {line[0]:g} to {line[-1]:g}.")
+            return GridDensity(axes, _interpolate(line, self.log_values, value.astype(line.dtype), axis)), None
+        held = self.source.kept[axis]
+        source = replace(
+            self.source,
+            axes=tuple(value.astype(a.dtype)[None] if j == held else a for j, a in enumerate(self.source.axes)),
+            kept=tuple(j for j in self.source.kept if j != held),
+        )
+        log_values, problem = source.evaluate(whole=False)
+        return GridDensity(axes, log_values, source), problem
+
+
+def density(target: Any, axes: Any, *, tol: float | None = 1e-3) -> GridDensity:
+    """Evaluate a density on a grid. Called eagerly, it warns if the grid misses mass or a map folds.
+
+    Args:
+        target: a distribution, or a log-density of one point, which need not be normalised.
+        axes: one increasing vector for each of 1 to 3 coordinates.
+        tol: the fraction of the mass that the grid, or a slice of it, may miss without a `GridWarning`; `None` for no
+            such check. A distribution's mass must be 1. A log-density is evaluated beyond the edges.
+    """
+    if tol is not None:
+        check_non_negative(tol, "tol")
+    if getattr(target, "__name__", None) == "log_prob" and isinstance(getattr(target, "__self__", None), Distribution):
+        target = target.__self__
+    if isinstance(target, Distribution):
+        axes = as_axes(axes, target.dim)
+    elif callable(getattr(target, "log_prob", target)):
+        axes = as_axes(axes)
+        target = trace_density(target, len(axes), axes[0].dtype)
+    else:
+        raise TypeError(
+            f"target must be a distribution or a log-density, but is a {type(target).__name__}. "
+            "For a table of values, use from_values."
+        )
+    source = _Source(target, axes, np.zeros((), axes[0].dtype), tuple(range(len(axes))), tol and float(tol))
+    log_values, problem = source.evaluate(whole=True)
+    coverage.warn(problem)
+    return GridDensity(axes, log_values, source)
+
+
+def from_values(values: Any, axes: Any) -> GridDensity:
+    """A density known only by its values on a grid, such as those from `remesh`."""
+    axes, values = as_axes(axes), as_real(values, "values")
+    if values.shape != (shape := tuple(map(len, axes))):
+        raise ValueError(
+            f"values has shape {values.shape}, but the axes have lengths {shape}. Entry [i, j] belongs to "
+            '(axes[0][i], axes[1][j]), as with np.meshgrid(..., indexing="ij").'
+        )
+    if not is_traced(values) and (bad := ~(np.asarray(values) >= 0)).any():
+        raise ValueError(
+            f"values must be 0 or more, but {bad.sum():,} are negative or NaN. Pass densities, not their logarithms; "
+            "from remesh, ask for fill=0 and clip any overshoot."
+        )
+    return GridDensity(axes, jnp.log(values.astype(axes[0].dtype)))
+
+
+@jit
+def _log_density(target: Callable[[Array], Array], x: Array) -> Array:
+    return map_points(jax.vmap(target), x, 8 * x.shape[-1])
+
+
+@jit_static(3)
+def _reduce(axes: Axes, log_values: Array, shift: Any, kept: tuple[int, ...]) -> Array:
+    """Integrate out the axes that are neither kept nor held, and put those kept in order."""
+    over = tuple(j for j, axis in enumerate(axes) if j not in kept and len(axis) > 1)
+    result = log_integral(axes, log_values, over).reshape([len(axes[j]) for j in sorted(kept)])
+    return result.transpose([sorted(kept).index(j) for j in kept]) - shift
+
+
+@jit_static(2)
+def _conditionals(axes: Axes, log_values: Array, over: tuple[int, ...]) -> Array:
+    return jnp.exp(log_values - jnp.expand_dims(log_integral(axes, log_values, over), over))
+
+
+@jit_static(3)
+def _interpolate(line: Array, log_values: Array, value: Array, axis: int) -> Array:
+    i = jnp.clip((line <= value).sum() - 1, 0, len(line) - 2)
+    part = (value - line[i]) / (line[i + 1] - line[i])
+    below, above = jnp.take(log_values, i, axis), jnp.take(log_values, i + 1, axis)
+    return jnp.logaddexp(below + jnp.log1p(-part), above + jnp.log(part))
+
+
+def _weighted_points(axes: Axes, log_values: Array) -> tuple[Array, Array]:
+    weights = jax.nn.softmax((log_values + log_weights(axes, tuple(range(len(axes))))).ravel())
+    return mesh(axes).reshape(-1, len(axes)), weights
+
+
+@jit
+def _moments(axes: Axes, log_values: Array) -> tuple[Array, Array]:
+    x, weights = _weighted_points(axes, log_values)
+    anchor = x[weights.argmax()]  # Sums of large numbers would lose a small spread.
+    offset = matmul(weights, x - anchor[None])
+    centred = x - anchor[None] - offset[None]
+    return anchor + offset, matmul(centred.T * weights[None], centred)
+
+
+@jit
+def _expect(function: Callable[[Array], Any], axes: Axes, log_values: Array) -> Any:
+    x, weights = _weighted_points(axes, log_values)
+
+    def average(values: Array) -> Array:  # The function need not be finite where there is no mass.
+        shaped = weights.reshape(-1, *[1] * (values.ndim - 1))
+        return (shaped * jnp.where(shaped == 0, 0, values)).sum(axis=0)
+
+    return jax.tree.map(average, jax.vmap(function)(x))

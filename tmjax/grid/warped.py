@@ -1,0 +1,66 @@
+"""Interpolating from warped or scattered points onto a grid. This runs in SciPy, outside JAX's transformations."""
+
+from typing import Any
+
+import numpy as np
+
+from tmjax.core.arrays import as_points, as_real, check_finite, choose, is_traced
+from tmjax.grid.axes import as_axes, mesh
+from tmjax.maps.folds import warn_if_folded
+
+_MOST_DIMENSIONS = {"linear": 3, "cubic": 2}
+
+
+def remesh(points: Any, values: Any, axes: Any, *, method: str = "linear", fill: float = np.nan) -> np.ndarray:
+    """Interpolate values that are known only at `points` onto a grid. Where the function is known, `density` is exact.
+
+    Args:
+        points: scattered points ``(n, dim)``, or a sheet ``(*lengths, dim)``: the image of a grid under a map. A sheet
+            is checked for folds, and need not be convex.
+        values: one number for each point.
+        axes: the grid to interpolate onto.
+        method: ``"linear"``, or ``"cubic"`` in one or two dimensions.
+        fill: the result where the points do not reach.
+    """
+    from scipy.interpolate import griddata
+    from scipy.spatial import QhullError
+
+    if is_traced((points, values, axes)):
+        raise TypeError("remesh cannot run under jit, grad or vmap. Call it eagerly, or use grid.density.")
+    axes = as_axes(axes)
+    dim, targets = len(axes), mesh(axes).astype(float)
+    points, values = np.asarray(as_points(points, dim, "points"), float), np.asarray(as_real(values, "values"), float)
+    if values.shape != points.shape[:-1]:
+        raise ValueError(f"values has shape {values.shape}, but {points.shape[:-1]} was expected: one for each point.")
+    if dim > choose(_MOST_DIMENSIONS, method, "method"):
+        raise ValueError(f"method={method!r} works in 1 or 2 dimensions, but the grid has {dim}. Use 'linear'.")
+    rows = points.reshape(-1, dim)
+    check_finite(rows, "points")
+
+    is_sheet = values.ndim == dim > 1 and min(values.shape) > 1
+    table = values[..., None]
+    if is_sheet:
+        edges = [np.diff(points, axis=j)[tuple(slice(n - 1) for n in values.shape)] for j in range(dim)]
+        warn_if_folded(np.linalg.det(np.stack(edges, axis=-1)), stacklevel=2)
+        table = np.concatenate([table, np.moveaxis(np.indices(values.shape), 0, -1)], axis=-1)
+    # A column of ones marks the points' hull, so that a NaN among the values is not taken for its outside.
+    table = np.concatenate([np.ones_like(table[..., :1]), table], axis=-1).reshape(len(rows), -1)
+    try:
+        found = griddata(rows, table, targets.reshape(-1, dim), method, rescale=True).reshape(targets[..., 0].size, -1)
+    except (QhullError, ValueError) as error:
+        raise ValueError(
+            f"The {len(rows)} points do not span {dim} dimensions, or are too few for method={method!r}. "
+            "Pass distinct points that cover a region."
+        ) from error
+    inside = ~np.isnan(found[:, 0])
+    if is_sheet:
+        inside[inside] = _on_sheet(points, edges, found[inside, 2:], targets.reshape(-1, dim)[inside])
+    return np.where(inside, found[:, 1], fill).reshape(targets.shape[:-1])
+
+
+def _on_sheet(points: np.ndarray, edges: list[np.ndarray], indices: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Whether each target is near the cell that its interpolated indices name, which it is not across a bay."""
+    cell = tuple(np.clip(indices.astype(int), 0, np.array(points.shape[:-1]) - 2).T)
+    size = sum(np.abs(edge[cell]) for edge in edges)
+    spread = np.ptp(points.reshape(-1, len(edges)), axis=0)
+    return (np.abs(points[cell] - targets) / spread).max(axis=1) <= 2 * (size / spread).max(axis=1)

@@ -1,0 +1,36 @@
+"""Noticing that a function folds space, so that no single branch of its inverse gives the right density."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.maps.jacobians import differentiate, sign_and_log_det
+
+
+class FoldWarning(UserWarning):
+    """A map's Jacobian determinant takes both signs, so it is not one-to-one."""
+
+
+def with_orientation(step: Callable[[Array], tuple[Array, Array]], x: Array) -> tuple[tuple[Array, Array], Array]:
+    """A map's `push` or `pull` of a chunk, and the sign of each determinant, which is 0 where it is not known."""
+    result, matrices = differentiate(step, x)
+    return result, jnp.where(jnp.isfinite(result[1]), sign_and_log_det(matrices)[0], 0)
+
+
+def warn_if_folded(*signs: Any, stacklevel: int) -> None:
+    """Warn if these arrays hold determinants of both signs. A `stacklevel` of 1 blames the caller."""
+    found = np.concatenate([np.asarray(part).ravel() for part in signs])
+    positive, negative = np.count_nonzero(found > 0), np.count_nonzero(found < 0)
+    if positive and negative:
+        warnings.warn(
+            f"The map folds space: its Jacobian determinant is positive at {positive:,} of the points checked and "
+            f"negative at {negative:,}, but one sign was expected. Some values have several preimages, so a density "
+            "from one of them is wrong. Keep the distribution to a region where the map is one-to-one, or add up the "
+            "densities of the branches, each a FunctionMap with its own inverse=.",
+            FoldWarning,
+            stacklevel=stacklevel + 1,
+        )
