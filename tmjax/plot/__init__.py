@@ -2,5 +2,16 @@
 
 from tmjax.plot.densities import aligned_conditionals, contours, marginals
 from tmjax.plot.fits import convergence, sparsity
+from tmjax.plot.grids import joint, scale_factor, sheet, warped_density
 
-__all__ = ["aligned_conditionals", "contours", "convergence", "marginals", "sparsity"]
+__all__ = [
+    "aligned_conditionals",
+    "contours",
+    "convergence",
+    "joint",
+    "marginals",
+    "scale_factor",
+    "sheet",
+    "sparsity",
+    "warped_density",
+]
