@@ -1,6 +1,6 @@
 """Transport maps in JAX."""
 
-from tmjax import basis, examples, grid, plot, quadrature
+from tmjax import basis, examples, gp, grid, plot, quadrature
 from tmjax.diagnostics import variance_diagnostic
 from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
 from tmjax.fit.common import Fit
@@ -44,6 +44,7 @@ __all__ = [
     "examples",
     "fit_density",
     "fit_samples",
+    "gp",
     "grid",
     "load_xml",
     "plot",

@@ -1,12 +1,13 @@
 """Pictures. Each function takes `ax=`, returns the axes that it drew on, and never calls `show`."""
 
+from tmjax.plot.components import components
 from tmjax.plot.densities import aligned_conditionals, contours, marginals
 from tmjax.plot.fits import convergence, sparsity
 from tmjax.plot.grids import joint, scale_factor, sheet, warped_density
 
 __all__ = [
     "aligned_conditionals",
-    "contours",
+    "components", "contours",
     "convergence",
     "joint",
     "marginals",

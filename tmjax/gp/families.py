@@ -1,0 +1,268 @@
+"""The named kernels (Rasmussen and Williams 2006, section 4.2). Multiply one by a number to set its variance."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import check_finite, is_traced
+from tmjax.gp.kernels import Kernel
+from tmjax.gp.points import Points, as_numbers, coincide, layout
+
+_MOST_UNROLLED = 8  # A sum over so few coordinates, written out, fuses with the rest of the formula.
+
+
+def _as_positive(value: Any, name: str, most_axes: int = 1) -> Any:
+    value = as_numbers(value, name)
+    if type(value) is float and 0 < value < math.inf:
+        return value
+    if np.ndim(value) > most_axes or not (is_traced(value) or np.all((value > 0) & (value < np.inf))):
+        each = ", or one for each coordinate" if most_axes else ""
+        raise ValueError(f"{name} must be a positive finite number{each}, but is {value}.")
+    return value
+
+
+def _dimension(points: Points) -> int:
+    return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(points))
+
+
+def _check_each(value: Any, points: Points, name: str) -> None:
+    """Raise unless a hyperparameter is one number, or one for each coordinate."""
+    if type(value) is float or np.ndim(value) == 0:
+        return
+    if type(points) is dict and len(points) > 1:
+        fields = ", ".join(map(repr, points))
+        raise ValueError(f"{name} has several entries, but a dict's fields have no order. Give one with .on({fields}).")
+    if np.shape(value) != (_dimension(points),):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but a point has {_dimension(points)} coordinates. "
+            "Give one number, or one for each coordinate."
+        )
+
+
+def _sum_coordinates(formula: Callable[..., Array], a: Points, b: Points, *hyperparameters: Array) -> Array:
+    """The sum over the coordinates of ``formula(a_i, b_i, *hyperparameters_i)``."""
+    terms, start = [], 0
+    for u, v in zip(jax.tree.leaves(a), jax.tree.leaves(b)):
+        u, v = (w.astype(int) if w.dtype == bool else w for w in (u, v))
+        if u.size > _MOST_UNROLLED:
+            terms.append(formula(u, v, *(h[start : start + u.size] if h.ndim else h for h in hyperparameters)).sum())
+        else:
+            pairs = enumerate(zip(u, v) if u.ndim else [(u, v)], start)
+            terms += [formula(s, t, *(h[i] if h.ndim else h for h in hyperparameters)) for i, (s, t) in pairs]
+        start += u.size
+    return sum(terms[1:], terms[0])
+
+
+class Family(Kernel):
+    """A kernel with a formula of its own, whose process has `smoothness` derivatives."""
+
+    smoothness: ClassVar[float] = math.inf
+
+    def bind(self, points: Points) -> Kernel:
+        return self
+
+    def has_derivative(self, moves: Points) -> bool:
+        return sum(int(leaf.sum()) for leaf in jax.tree.leaves(moves)) <= self.smoothness
+
+
+class Scaled(Family):
+    """A kernel with a length `scale`: one number, or one for each coordinate."""
+
+    scale: Any
+
+    def __init__(self, scale: Any = 1.0) -> None:
+        self.scale = _as_positive(scale, "scale")
+
+    def bind(self, points: Points) -> Kernel:
+        _check_each(self.scale, points, "scale")
+        return self
+
+
+class Radial(Scaled):
+    """A function of r, the Euclidean distance in units of `scale`."""
+
+    def evaluate(self, a: Points, b: Points) -> Array:
+        # Subtracting first keeps the distance between points that are far from the origin.
+        return self.profile(_sum_coordinates(lambda u, v, rate: jnp.square((u - v) * rate), a, b, 1 / self.scale))
+
+    @abc.abstractmethod
+    def profile(self, square: Array) -> Array:
+        """The covariance, given r^2."""
+
+
+class ExpQuad(Radial):
+    """exp(-r^2 / 2)."""
+
+    def profile(self, square: Array) -> Array:
+        return jnp.exp(-0.5 * square)
+
+
+class RationalQuadratic(Radial):
+    """(1 + r^2 / (2 alpha))^-alpha."""
+
+    alpha: Any
+
+    def __init__(self, scale: Any = 1.0, alpha: Any = 1.0) -> None:
+        self.scale, self.alpha = _as_positive(scale, "scale"), _as_positive(alpha, "alpha", 0)
+
+    def profile(self, square: Array) -> Array:
+        return jnp.exp(-self.alpha * jnp.log1p(square / (2 * self.alpha)))
+
+
+class Matern12(Radial):
+    """exp(-r). The process has no derivative."""
+
+    smoothness: ClassVar[float] = 0
+
+    def profile(self, square: Array) -> Array:
+        return _matern12(square)
+
+
+class Matern32(Radial):
+    """(1 + u) exp(-u), with u = sqrt(3) r. The process has one derivative."""
+
+    smoothness: ClassVar[float] = 1
+
+    def profile(self, square: Array) -> Array:
+        return _matern32(3 * square)
+
+
+class Matern52(Radial):
+    """(1 + u + u^2 / 3) exp(-u), with u = sqrt(5) r. The process has two derivatives."""
+
+    smoothness: ClassVar[float] = 2
+
+    def profile(self, square: Array) -> Array:
+        return _matern52(5 * square)
+
+
+# As a function of u^2, each Matern profile has a multiple of the next rougher one for its derivative. Stating that
+# keeps every derivative that exists exact at distance 0, where the square root has none.
+
+
+def _root(square: Array) -> Array:
+    zero = square <= jnp.finfo(square.dtype).eps ** 2
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))
+
+
+def _matern12(square: Array) -> Array:
+    return jnp.exp(-_root(square))
+
+
+@jax.custom_jvp
+def _matern32(square: Array) -> Array:
+    return (1 + _root(square)) * _matern12(square)
+
+
+@jax.custom_jvp
+def _matern52(square: Array) -> Array:
+    return (1 + _root(square) + square / 3) * _matern12(square)
+
+
+_matern32.defjvps(lambda change, _, square: change * (-0.5 * _matern12(square)))
+_matern52.defjvps(lambda change, _, square: change * (_matern32(square) / -6))
+
+
+class Periodic(Scaled):
+    """exp(-2 sum_i sin^2(pi (a_i - b_i) / period_i) / scale_i^2)."""
+
+    period: Any
+
+    def __init__(self, period: Any = 1.0, scale: Any = 1.0) -> None:
+        self.period, self.scale = _as_positive(period, "period"), _as_positive(scale, "scale")
+
+    def evaluate(self, a: Points, b: Points) -> Array:
+        def term(u: Array, v: Array, period: Array, scale: Array) -> Array:
+            turns = (u - v) / period
+            return jnp.square(jnp.sin(jnp.pi * (turns - jnp.round(turns))) / scale)
+
+        return jnp.exp(-2 * _sum_coordinates(term, a, b, self.period, self.scale))
+
+    def bind(self, points: Points) -> Kernel:
+        _check_each(self.period, points, "period")
+        return super().bind(points)
+
+
+class Linear(Scaled):
+    """sum_i a_i b_i / scale_i^2: a plane through the origin. Add a `Constant` for an intercept."""
+
+    def evaluate(self, a: Points, b: Points) -> Array:
+        return _sum_coordinates(lambda u, v, scale: (u / scale) * (v / scale), a, b, self.scale)
+
+
+class Wiener(Scaled):
+    """min(a, b) / scale: Brownian motion from 0. At negative inputs it is an independent mirror image."""
+
+    smoothness: ClassVar[float] = 0
+
+    def evaluate(self, a: Points, b: Points) -> Array:
+        def shared(u: Array, v: Array, scale: Array) -> Array:
+            return (jnp.maximum(jnp.minimum(u, v), 0) - jnp.minimum(jnp.maximum(u, v), 0)) / scale
+
+        return _sum_coordinates(shared, a, b, self.scale)
+
+    def bind(self, points: Points) -> Kernel:
+        _check_one_coordinate(self, points)
+        return super().bind(points)
+
+
+class White(Family):
+    """1 between equal points and 0 otherwise. Unlike `noise`, it has one value at a point that is repeated."""
+
+    smoothness: ClassVar[float] = 0
+
+    def evaluate(self, a: Points, b: Points) -> Array:
+        return jnp.where(coincide(a, a) & coincide(b, b), jnp.where(coincide(a, b), 1.0, 0.0), jnp.nan)
+
+
+class Categorical(Family):
+    """``cov[a, b]``, for points that are the integers 0 to ``len(cov) - 1``."""
+
+    cov: Any
+    smoothness: ClassVar[float] = 0
+
+    def __init__(self, cov: Any) -> None:
+        self.cov = cov = as_numbers(cov, "cov")
+        if np.ndim(cov) != 2 or cov.shape[0] != cov.shape[1] or not cov.size:
+            raise ValueError(f"cov has shape {np.shape(cov)}, but (k, k) was expected, for k categories.")
+        if is_traced(cov):
+            return
+        check_finite(cov, "cov")
+        lowest, asymmetry = np.linalg.eigvalsh(cov.astype(float))[0], np.abs(cov - cov.T).max()
+        if max(-lowest, asymmetry) > 1e-6 * np.abs(cov).max():
+            raise ValueError(
+                f"cov must be symmetric and positive semi-definite, but differs from its transpose by {asymmetry:.3g} "
+                f"and has smallest eigenvalue {lowest:.3g}. Keep each correlation between -1 and 1."
+            )
+
+    def evaluate(self, a: Points, b: Points) -> Array:
+        i, j = (jax.tree.leaves(point)[0].reshape(()) for point in (a, b))
+        value = ((self.cov + self.cov.T) / 2)[i.astype(int), j.astype(int)]
+        return jnp.where(self._knows(i) & self._knows(j), value, jnp.nan)
+
+    def _knows(self, label: Any) -> Any:
+        return (label >= 0) & (label < len(self.cov)) & (label % 1 == 0)
+
+    def bind(self, points: Points) -> Kernel:
+        _check_one_coordinate(self, points)
+        labels = jax.tree.leaves(points)[0]
+        if not is_traced(labels) and not (known := self._knows(labels)).all():
+            raise ValueError(
+                f"A point has the category {labels[~known][0]}, but cov covers the integers 0 to {len(self.cov) - 1}. "
+                "Renumber the categories, or enlarge cov."
+            )
+        return self
+
+
+def _check_one_coordinate(kernel: Kernel, points: Points) -> None:
+    if _dimension(points) != 1:
+        raise ValueError(
+            f"{type(kernel).__name__} takes one coordinate, but a point has shape {layout(points)}. "
+            "Choose a field or a column with .on(...)."
+        )

@@ -1,0 +1,65 @@
+"""Users' functions of points, before and after the shape of a point is known."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tmjax.core.module import Module
+from tmjax.core.tracing import Keyed, Traced, trace_scalar
+from tmjax.gp.points import Points, one_point, widest_float
+
+
+class Function(Module):
+    """A user's function as a pytree. If it is itself a pytree, its numbers are the leaves."""
+
+    numbers: tuple[Any, ...]
+    rest: tuple[Keyed, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+    name: str = eqx.field(static=True)
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, but is a {type(function).__name__}.")
+        leaves, self.structure = jax.tree.flatten(function)
+        self.numbers = tuple(leaf if eqx.is_array(leaf) or isinstance(leaf, float) else None for leaf in leaves)
+        rest = (leaf if number is None else None for leaf, number in zip(leaves, self.numbers))
+        self.rest = tuple(Keyed(leaf if isinstance(leaf, Hashable) else id(leaf), leaf) for leaf in rest)
+        self.name = name
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = [other.value if number is None else number for number, other in zip(self.numbers, self.rest)]
+        return self.structure.unflatten(leaves)(*args)
+
+
+class Snapshot(Module):
+    """A function of single points that returns a number, as it behaved when some points were given."""
+
+    traced: Traced
+    dtypes: tuple[Any, ...] = eqx.field(static=True)
+
+    def __init__(self, function: Function, points: Points, arguments: int = 1) -> None:
+        examples = (one_point(points),) * arguments
+        result = jax.ShapeDtypeStruct((), widest_float())
+        self.traced = trace_scalar(lambda _, *args: function(*args), result, *examples, name=function.name)
+        self.dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(examples))
+
+    def __call__(self, *args: Points) -> Array:
+        leaves = [leaf.astype(dtype) for leaf, dtype in zip(jax.tree.leaves(args), self.dtypes)]
+        return self.traced(jnp.zeros((), widest_float()), *leaves)
+
+
+def is_function(node: Any) -> bool:
+    return isinstance(node, Function | Snapshot)
+
+
+def cast_numbers(tree: Any, dtype: Any) -> Any:
+    """Convert the floats of a pytree, but for those inside a user's function."""
+
+    def one(leaf: Any) -> Any:
+        return jnp.asarray(leaf, dtype) if isinstance(leaf, float) or eqx.is_inexact_array(leaf) else leaf
+
+    return jax.tree.map(one, tree, is_leaf=is_function)
