@@ -40,7 +40,7 @@ class Evidence(NamedTuple):
             dtype = common_dtype(([latent.points for latent in latents_of(vectors)], values))
         else:
             dtype = self.solution.upper.dtype
-        return *cast_numbers((self, vectors), dtype), dtype
+        return cast_numbers(self, dtype), cast_numbers(vectors, dtype), dtype
 
     def project(self, vectors: Sequence[Vector], dtype: Any) -> tuple[Array, Array]:
         """The mean of the vectors, and rows whose inner products are the covariance that the data explain."""

@@ -33,9 +33,8 @@ def factorize(matrix: Array, magnitude: Array, noise: Any = 0.0) -> Factor:
     """
     n, eps = len(matrix), float(jnp.finfo(matrix.dtype).eps)
     magnitude = jnp.maximum(magnitude, jnp.diagonal(matrix))
-    largest = magnitude.max(initial=0)
-    negligible = magnitude < float(jnp.finfo(matrix.dtype).tiny) / eps**2
-    magnitude = jnp.where(negligible, jnp.where(negligible.all(), eps, eps * largest), magnitude)
+    least = float(jnp.finfo(matrix.dtype).tiny) / eps  # A value with no variance still needs a pivot.
+    magnitude = jnp.where(magnitude < least, eps * magnitude.max(initial=0) + least / eps, magnitude)
 
     def raised(level: Array, matrix: Array, magnitude: Array, noise: Array) -> tuple[Array, Array]:
         diagonal = jnp.where(noise < level * magnitude, level * magnitude, noise)

@@ -10,7 +10,7 @@ from jax import Array
 
 from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed, Traced, trace_scalar
-from tmjax.gp.points import Points, one_point, widest_float
+from tmjax.gp.points import Points, abstract, one_point, widest_float
 
 
 class Function(Module):
@@ -39,16 +39,18 @@ class Snapshot(Module):
     """A function of single points that returns a number, as it behaved when some points were given."""
 
     traced: Traced
+    numbers: tuple[Any, ...]
     dtypes: tuple[Any, ...] = eqx.field(static=True)
 
     def __init__(self, function: Function, points: Points, arguments: int = 1) -> None:
-        examples = (one_point(points),) * arguments
-        result = jax.ShapeDtypeStruct((), widest_float())
-        self.traced = trace_scalar(lambda _, *args: function(*args), result, *examples, name=function.name)
+        # The function's own numbers are arguments, so that the program is the same whether or not they are traced.
+        self.numbers = function.numbers
+        examples = (jax.tree.map(abstract, function), *(one_point(points),) * arguments)
+        self.traced = trace_scalar(lambda _, f, *args: f(*args), abstract(0.0), *examples, name=function.name)
         self.dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(examples))
 
     def __call__(self, *args: Points) -> Array:
-        leaves = [leaf.astype(dtype) for leaf, dtype in zip(jax.tree.leaves(args), self.dtypes)]
+        leaves = [jnp.asarray(leaf, dtype) for leaf, dtype in zip(jax.tree.leaves((self.numbers, args)), self.dtypes)]
         return self.traced(jnp.zeros((), widest_float()), *leaves)
 
 

@@ -69,7 +69,7 @@ class Kernel(Module):
 
     def bind(self, points: Points) -> "Kernel":
         """The kernel ready for such points: checked against them, and with users' code traced afresh."""
-        return Custom(Function(self.evaluate, "kernel")).bind(points)
+        return Custom(Function(jax.tree_util.Partial(type(self).evaluate, self), "kernel")).bind(points)
 
     def has_derivative(self, moves: Points) -> bool:
         """Whether a derivative may exist. `moves` has a row for each order, true at the coordinate that moves."""

@@ -89,9 +89,14 @@ def is_float(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
 
 
+def abstract(leaf: Any, skip: int = 0) -> jax.ShapeDtypeStruct:
+    """An argument at which a user's function is traced. Its floats are wide, to serve data of either precision."""
+    wide = isinstance(leaf, float) or is_float(leaf)
+    return jax.ShapeDtypeStruct(np.shape(leaf)[skip:], widest_float() if wide else leaf.dtype)
+
+
 def one_point(points: Points) -> Any:
-    """The shapes at which a user's function is traced. Its floats are wide, to serve data of either precision."""
-    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape[1:], widest_float() if is_float(v) else v.dtype), points)
+    return jax.tree.map(partial(abstract, skip=1), points)
 
 
 def are_same(a: Points, b: Points) -> bool:

@@ -20,7 +20,8 @@ from tmjax.gp.vectors import Term, Vector, latents_of
 
 def draw(evidence: Evidence, key: Array, vectors: Sequence[Vector], shape: tuple[int, ...]) -> list[Array]:
     """Draws of shape ``(*shape, *vector.shape)`` for each vector."""
-    latents, sources = latents_of(vectors), []
+    latents = latents_of(vectors)
+    sources: list[int] = []
     for latent in latents:
         same = (i for i, other in enumerate(latents) if _alike(latent, other) and are_same(latent.points, other.points))
         sources.append(next(same, len(sources)))

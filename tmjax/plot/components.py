@@ -60,7 +60,7 @@ def components(
     for panel in dict.fromkeys(panels):
         panel.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     panels[-1].set_xlabel("$x$")
-    return axes
+    return axes if np.ndim(axes) == 0 else np.ravel(axes)
 
 
 def _as_vectors(posterior: Any, parts: Any, x: np.ndarray) -> list[Vector]:
