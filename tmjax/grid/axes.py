@@ -22,13 +22,13 @@ def as_axes(axes: Any, dim: int | None = None) -> Axes:
     if not isinstance(axes, list | tuple) and np.ndim(axes) == 0:
         raise TypeError(f"axes must be a list of vectors, {example}, but is {axes!r}.")
     axes = [as_real(axis, "axes") for axis in ([axes] if len(axes) and np.ndim(axes[0]) == 0 else axes)]
-    if not 1 <= len(axes) <= 3 or dim not in (None, len(axes)):
-        expected = "1 to 3" if dim is None or dim > 3 else dim
+    if not 1 <= (dim or len(axes)) <= 3:
         raise ValueError(
-            f"axes holds {len(axes)} vectors, but {expected} were expected: one for each coordinate, {example}. "
-            "Beyond 3 dimensions, use samples."
-            if len(axes) > 3 or (dim or 0) <= 3
-            else f"A grid has 1 to 3 dimensions, but the distribution has {dim}. Take a marginal, or use samples."
+            f"A grid has 1 to 3 dimensions, but {dim or len(axes)} were asked for. Take a marginal, or use samples."
+        )
+    if dim not in (None, len(axes)):
+        raise ValueError(
+            f"axes holds {len(axes)} vectors, but {dim} were expected: one for each coordinate, {example}."
         )
     dtype = common_dtype(axes)
     for j, axis in enumerate(axes):

@@ -45,8 +45,12 @@ def remesh(points: Any, values: Any, axes: Any, *, method: str = "linear", fill:
         table = np.concatenate([table, np.moveaxis(np.indices(values.shape), 0, -1)], axis=-1)
     # A column of ones marks the points' hull, so that a NaN among the values is not taken for its outside.
     table = np.concatenate([np.ones_like(table[..., :1]), table], axis=-1).reshape(len(rows), -1)
+    spread = np.ptp(rows, axis=0)
+    unlike_units = spread.max() > 10 * spread.min()
     try:
-        found = griddata(rows, table, targets.reshape(-1, dim), method, rescale=True).reshape(targets[..., 0].size, -1)
+        found = griddata(rows, table, targets.reshape(-1, dim), method, rescale=unlike_units).reshape(
+            targets[..., 0].size, -1
+        )
     except (QhullError, ValueError) as error:
         raise ValueError(
             f"The {len(rows)} points do not span {dim} dimensions, or are too few for method={method!r}. "
@@ -54,7 +58,12 @@ def remesh(points: Any, values: Any, axes: Any, *, method: str = "linear", fill:
         ) from error
     inside = ~np.isnan(found[:, 0])
     if is_sheet:
-        inside[inside] = _on_sheet(points, edges, found[inside, 2:], targets.reshape(-1, dim)[inside])
+        inside[inside] = _on_sheet(
+            points / spread,
+            [edge / spread for edge in edges],
+            found[inside, 2:],
+            targets.reshape(-1, dim)[inside] / spread,
+        )
     return np.where(inside, found[:, 1], fill).reshape(targets.shape[:-1])
 
 
@@ -62,5 +71,4 @@ def _on_sheet(points: np.ndarray, edges: list[np.ndarray], indices: np.ndarray, 
     """Whether each target is near the cell that its interpolated indices name, which it is not across a bay."""
     cell = tuple(np.clip(indices.astype(int), 0, np.array(points.shape[:-1]) - 2).T)
     size = sum(np.abs(edge[cell]) for edge in edges)
-    spread = np.ptp(points.reshape(-1, len(edges)), axis=0)
-    return (np.abs(points[cell] - targets) / spread).max(axis=1) <= 2 * (size / spread).max(axis=1)
+    return np.abs(points[cell] - targets).max(axis=1) <= 2 * size.max(axis=1)

@@ -244,7 +244,7 @@ def _split_held(T: Map) -> tuple[list[Array], Callable[[list[Array]], Any]]:
 
     def rebuild(leaves: list[Array]) -> Any:
         new = iter(leaves)
-        return structure.unflatten([node if isinstance(node, Held) else next(new) for node in nodes])
+        return jax.tree.unflatten(structure, [node if isinstance(node, Held) else next(new) for node in nodes])
 
     return [node for node in nodes if not isinstance(node, Held)], rebuild
 

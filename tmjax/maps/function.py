@@ -1,52 +1,21 @@
 """Any differentiable function as a map."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend.core import jaxprs_in_params
 
-from tmjax.core.arrays import as_count, as_real, is_traced
-from tmjax.core.tracing import Keyed, Traced, fingerprint, trace
-from tmjax.maps.base import AutodiffMap, Held
+from tmjax.core.arrays import as_count, as_real
+from tmjax.core.tracing import Keyed
+from tmjax.maps.base import AutodiffMap
 from tmjax.maps.jacobians import across, apply, differentiate
+from tmjax.maps.snapshot import Snapshot, is_coefficient
 
 Function = Callable[[Array], Any]
-
-
-class _Snapshot(Held):
-    """A function of coefficients and a point, as it was when traced. Its only leaves are the tracers that it read."""
-
-    program: Keyed = eqx.field(static=True)
-    ranks: tuple[int, ...] = eqx.field(static=True)
-
-    def __init__(self, function: Callable[..., Array], coefficients: tuple[Array, ...], dim: int, name: str) -> None:
-        dtype = _widest()
-        arguments = (
-            tuple(jax.ShapeDtypeStruct(c.shape, dtype) for c in coefficients),
-            jax.ShapeDtypeStruct((dim,), dtype),
-        )
-        traced = trace(function, *arguments, name=name)
-        self.values = tuple(c for c in traced.constants if is_traced(c))
-        self.ranks = tuple(c.ndim for c in self.values)
-        known = tuple(None if is_traced(c) else c.copy() if isinstance(c, np.ndarray) else c for c in traced.constants)
-        key = traced.program, fingerprint(lambda: known, name=name)
-        self.program = Keyed(key, (traced.program, known, dtype, function))
-
-    def __call__(self, coefficients: tuple[Array, ...], x: Array) -> Array:
-        program, known, dtype, function = self.program.value
-        if dtype == _widest():  # Otherwise x64 has been switched since, and the function must be traced again.
-            held = iter(self.values)
-            constants = tuple(next(held) if c is None else c for c in known)
-            types = (variable.aval.dtype for variable in program.value[0].invars)
-            function = Traced(tuple(c if c.dtype == t else c.astype(t) for c, t in zip(constants, types)), program)
-        result = function(*jax.tree.map(lambda leaf: leaf.astype(_widest()), (coefficients, x)))
-        return result if result.dtype == bool else result.astype(x.dtype)
 
 
 class FunctionMap(AutodiffMap):
@@ -68,10 +37,10 @@ class FunctionMap(AutodiffMap):
     """
 
     values: tuple[Array, ...]
-    function: _Snapshot
-    given_inverse: _Snapshot | None
-    start: _Snapshot | None
-    image: _Snapshot | None
+    function: Snapshot
+    given_inverse: Snapshot | None
+    start: Snapshot | None
+    image: Snapshot | None
     dim: int = eqx.field(static=True)
     template: Keyed = eqx.field(static=True)
 
@@ -88,26 +57,26 @@ class FunctionMap(AutodiffMap):
         for name, given in (("f", f), ("inverse", inverse), ("image", image)):
             if not callable(given) and (name == "f" or given is not None):
                 raise TypeError(f"{name} must be a function of one point, but is a {type(given).__name__}.")
-        free, rest = eqx.partition(f, _is_coefficient)
+        free, rest = eqx.partition(f, is_coefficient)
         leaves, structure = jax.tree.flatten(free)
         self.values = values = tuple(jnp.asarray(leaf) for leaf in leaves)
 
         def rebuild(coefficients: tuple[Array, ...]) -> Any:
-            return eqx.combine(structure.unflatten(coefficients), rest)
+            return eqx.combine(jax.tree.unflatten(structure, coefficients), rest)
 
         self.template = Keyed(_layout(free), rebuild)
-        self.function = _snapshot(lambda c, x: _as_point(rebuild(c)(x), x, "f"), values, dim, "f")
+        self.function = Snapshot(lambda c, x: _as_point(rebuild(c)(x), x, "f"), values, dim, "f")
         self.given_inverse = self.start = self.image = None
         if inverse is not None and start is not None:
             raise ValueError("Both inverse and start were given, but an inverse needs no start. Pass one of them.")
         if inverse is not None:
-            snapshot = _snapshot(lambda _, y: _as_point(inverse(y), y, "inverse"), (), dim, "inverse")
+            snapshot = Snapshot(lambda _, y: _as_point(inverse(y), y, "inverse"), (), dim, "inverse")
             self.start, self.given_inverse = (snapshot, None) if values else (None, snapshot)
         if start is not None:
             guess = start if callable(start) else lambda _: as_real(start, "start")
-            self.start = _Snapshot(lambda _, y: _as_point(guess(y), y, "start"), (), dim, "start")
+            self.start = Snapshot(lambda _, y: _as_point(guess(y), y, "start"), (), dim, "start")
         if image is not None:
-            self.image = _Snapshot(lambda _, y: _as_flag(image(y)), (), dim, "image")
+            self.image = Snapshot(lambda _, y: _as_flag(image(y)), (), dim, "image")
 
     @property
     def f(self) -> Any:
@@ -131,7 +100,7 @@ class FunctionMap(AutodiffMap):
     def pull(self, y: Array) -> tuple[Array, Array]:
         if self.image is None:
             return self._pull(y)
-        inside = jax.vmap(partial(self.image, ()))(y)
+        inside = jax.vmap(partial(self.image.evaluate, ()))(jax.lax.stop_gradient(y))
         x, log_det = self._pull(_replace_rows(y, inside))
         outside = jnp.where(jnp.isnan(y).any(axis=1), jnp.nan, jnp.full_like(log_det, -jnp.inf))
         return jnp.where(inside[:, None], x, jnp.nan), jnp.where(inside, log_det, outside)
@@ -145,7 +114,7 @@ class FunctionMap(AutodiffMap):
         guess = inverse(y)
         back, jacobian = differentiate(self.forward_chunk, guess)
         scale = 1 + jnp.abs(y.T) + jnp.nan_to_num(apply(jnp.abs(jacobian), jnp.abs(guess.T)), posinf=0)
-        right = across(jnp.logical_and, jnp.abs(back - y).T < jnp.finfo(y.dtype).eps ** (1 / 3) * scale)
+        right = across(jnp.logical_and, jnp.finfo(y.dtype).eps ** (1 / 3) * scale > jnp.abs(back - y).T)
         right &= jnp.isfinite(guess).all(axis=1)
         x = inverse(_replace_rows(y, right))
         return jnp.where(right[:, None], x, jnp.nan), jnp.where(right, -self.push(x)[1], jnp.nan)
@@ -154,15 +123,7 @@ class FunctionMap(AutodiffMap):
         return f"FunctionMap({self.f!r}, dim={self.dim})"
 
 
-def _widest() -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(np.float64)
-
-
-def _is_coefficient(leaf: Any) -> bool:
-    return eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-def _layout(coefficients: Any) -> Hashable:
+def _layout(coefficients: Any) -> tuple[Any, ...]:
     """The rank of each leaf, then its place. Unlike a pytree's structure, this ignores the identity of functions."""
     leaves = jax.tree.leaves_with_path(coefficients)
     return tuple(leaf.ndim for _, leaf in leaves), tuple(path for path, _ in leaves), type(coefficients)
@@ -171,40 +132,6 @@ def _layout(coefficients: Any) -> Hashable:
 def _replace_rows(y: Array, good: Array) -> Array:
     """Put a good row in the place of each bad one, whose NaN would otherwise reach the gradients of the rest."""
     return jnp.where(good[:, None], y, jax.lax.stop_gradient(y[good.argmax()])[None]) if len(y) else y
-
-
-def _snapshot(function: Callable[..., Array], coefficients: tuple[Array, ...], dim: int, name: str) -> _Snapshot:
-    """A snapshot that has forward derivatives, even if the function has only reverse ones, as many ODE solves do."""
-    snapshot = _Snapshot(function, coefficients, dim, name)
-    jaxpr = snapshot.program.value[0].value[0]
-    return _Reversed(function, coefficients, dim, name) if _has_custom_vjp(jaxpr) else snapshot
-
-
-def _has_custom_vjp(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name == "custom_vjp_call" or any(map(_has_custom_vjp, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
-
-
-class _Reversed(_Snapshot):
-    """A snapshot whose forward derivatives are made from its reverse ones."""
-
-    def __call__(self, coefficients: tuple[Array, ...], x: Array) -> Array:
-        return _call_reversed(self, coefficients, x)
-
-
-_call_reversed = jax.custom_jvp(lambda snapshot, coefficients, x: _Snapshot.__call__(snapshot, coefficients, x))
-
-
-@_call_reversed.defjvp
-def _call_reversed_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    free, rest = eqx.partition(primals, _is_coefficient)
-    y, pull = jax.vjp(lambda free: _Snapshot.__call__(*eqx.combine(free, rest)), free)
-    rows = jax.tree.leaves(jax.vmap(pull)(jnp.eye(len(y), dtype=y.dtype)))
-    changes = [t for p, t in zip(jax.tree.leaves(primals), jax.tree.leaves(tangents)) if _is_coefficient(p)]
-    terms = [(row * change[None]).reshape(len(y), -1).sum(axis=1) for row, change in zip(rows, changes)]
-    return y, sum(terms[1:], terms[0]).astype(y.dtype)
 
 
 def _as_point(value: Any, like: Array, name: str) -> Array:

@@ -23,7 +23,7 @@ def differentiate(function: Callable[[Array], Any], x: Array) -> tuple[Any, Arra
         result, change = jax.jvp(function, (x,), (jnp.broadcast_to(direction[None], x.shape),))
         return result, jax.tree.leaves(change)[0].T
 
-    return jax.vmap(along, out_axes=(None, 1))(np.eye(x.shape[1], dtype=x.dtype))
+    return jax.vmap(along, out_axes=(None, 1))(jnp.asarray(np.eye(x.shape[1], dtype=x.dtype)))
 
 
 def across(combine: Callable[[Array, Array], Array], rows: Array) -> Array:

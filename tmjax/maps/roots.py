@@ -19,7 +19,7 @@ _MAX_ITERATIONS = 150
 _HORIZON = 1e15  # a function that has not reached its target by here is taken never to reach it
 
 _ATTEMPTS = 4  # starts from which a system is solved before giving up, not counting those outside its domain
-_STEPS_PER_ATTEMPT = 120
+_STEPS_PER_ATTEMPT = 250
 _NEAR_STARTS = (0.0, 1.0, -1.0, 0.4, -0.4, 3.0, -3.0)
 _FAR_STARTS = tuple(sign * size for size in (10, 1e-2, 30, 1e2, 1e3, 1e-4, 1e4, 1e8) for sign in (1, -1))
 
@@ -123,6 +123,9 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
     def where(condition: Array, a: Any, b: Any) -> Array:
         return jnp.where(jax.lax.expand_dims(condition, range(max(np.ndim(a), np.ndim(b), 1) - 1)), a, b)
 
+    finite = every(jnp.isfinite(y))  # Any other point runs only until it has a fallback.
+    y, start = where(finite, y, 0), where(finite, start.T, 0)
+
     def improve(s: _Descent) -> _Descent:
         value, jacobian = differentiate(partial(f, parameters), s.trial.T)
         residual, inverse, size = y - value.T, invert(jacobian), jnp.abs(s.trial)
@@ -135,8 +138,8 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
         short = every(jnp.abs(step) <= eps**0.6 * size)
         arrived = every(miss <= rounding + where(short, eps**0.5 * jnp.abs(y), 0))
         regular = every(jnp.isfinite(step))
-        # A long step to a point with no slope has found an underflow, such as exp(-1000) = 0, and not a root.
-        arrived &= regular | every(jnp.abs(s.trial - s.x) <= 0.01 * (1 + size))
+        # A point with no slope is a root only if short steps led to it: exp(-1000) = 0 is an underflow.
+        arrived &= regular | every(jnp.abs(s.trial - s.x) + jnp.abs(s.step) <= 1e-3 * (1 + size))
         fresh = s.merit == jnp.inf
         metric = where(s.attempts % 2 == 0, inverse, identity)
         merit = total(jnp.abs(apply(metric, clear)))
@@ -153,7 +156,7 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
         reach = 4 * (1 + jnp.abs(x)) + 32 * jnp.abs(x - s.x)
         within_reach = jnp.minimum(across(jnp.minimum, reach / jnp.abs(boost * heading)), 1)
         cut = where(boosted, 1, where(s.rejections < 2, 0.5, 0.2))
-        damping = where(fresh, 1, jnp.minimum(s.damping * where(accept, where(s.rejections > 0, 2, 4), cut), 1))
+        damping = where(fresh, 1, jnp.clip(s.damping * where(accept, where(s.rejections > 0, 2, 4), cut), 1e-3, 1))
         fraction = where(accept, damping * within_reach, cut * s.fraction)
         trial = x + fraction[None] * boost * heading
 
@@ -161,8 +164,8 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
         stalled = (rejections >= where(near, 5, 30)) | every(trial == x) | (s.age >= _STEPS_PER_ATTEMPT)
         over = where(fresh, ~accept, stalled)
         attempts = s.attempts + (over & ~fresh)
-        solved = arrived | (over & near)
-        failed = over & ((attempts >= _ATTEMPTS) | (s.restarts >= restarts.shape[1]))
+        solved = finite & (arrived | (over & near))
+        failed = (over & ((attempts >= _ATTEMPTS) | (s.restarts >= restarts.shape[1]))) | (accept & ~finite)
         root = where(arrived, s.trial + jnp.where(jnp.abs(step) <= eps**0.5 * size, step, 0), x)
         running = s.verdict == 1
         trial = where(solved, root, where(over, jnp.take(restarts, s.restarts, axis=1, mode="clip"), trial))
@@ -184,16 +187,26 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
             verdict=where(running, where(solved, 0, where(failed, jnp.nan, s.verdict)), s.verdict),
         )
 
-    # A target that is not finite is replaced, since its point too needs a finite stand-in.
-    finite = every(jnp.isfinite(y))
-    y, first = where(finite, y, 0), where(finite, start.T, 0)
-    one, count = jnp.ones(n, y.dtype), jnp.zeros(n, jnp.int32)
-    matrices = jnp.zeros((dim, dim, n), y.dtype)
+    one, count, origin = jnp.ones(n, y.dtype), jnp.zeros(n, jnp.int32), jnp.zeros_like(y)
     state = _Descent(
-        first, first, 0 * y, matrices, jnp.inf * one, one, one, jnp.ones_like(y), one < 0, *[count] * 4, 0 * y, one
+        trial=start,
+        x=start,
+        step=origin,
+        metric=jnp.zeros((dim, dim, n), y.dtype),
+        merit=jnp.inf * one,
+        fraction=one,
+        damping=one,
+        boost=jnp.ones_like(y),
+        near=jnp.zeros(n, bool),
+        rejections=count,
+        age=count,
+        restarts=count,
+        attempts=count,
+        fallback=origin,
+        verdict=one,
     )
     end = jax.lax.while_loop(lambda s: (s.verdict == 1).any(), improve, state)
-    return where(end.verdict == 0, end.trial, end.fallback).T, where(finite, end.verdict, jnp.nan)
+    return where(end.verdict == 0, end.trial, end.fallback).T, end.verdict
 
 
 @solve_vectors.defjvp

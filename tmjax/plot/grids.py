@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from tmjax import grid
 from tmjax.core.arrays import as_count, as_real, as_rows, check_finite
@@ -10,7 +11,7 @@ from tmjax.grid.axes import as_axes, mesh
 from tmjax.maps.base import Map, check_map
 from tmjax.plot.axes import coordinate_labels, get_axes
 
-_ACCENT = "tab:red"
+_ACCENTS = "tab:red", "tab:green"
 
 
 def sheet(
@@ -51,7 +52,7 @@ def sheet(
         chosen = family[np.unique(np.linspace(0, len(family) - 1, lines).round().astype(int))]
         ax.plot(*chosen.T, color="0.3", linewidth=0.4, alpha=0.5)
     if samples is not None:
-        ax.scatter(*samples.T, s=4, color=_ACCENT, alpha=0.6, linewidths=0, zorder=3)
+        ax.scatter(*samples.T, s=3, color=_ACCENTS[0], alpha=0.6, linewidths=0, zorder=3)
     if label is not None:
         ax.figure.colorbar(colours, ax=ax, label=label)
     ax.set(xlabel=names[0], ylabel=names[1])
@@ -65,7 +66,8 @@ def warped_density(T: Map, base: Any, axes: Any, *, ax: Any = None, **options: A
     """
     u, log_det = _warp(T, axes)
     values = np.exp(np.asarray(grid.density(base, axes, tol=None).log_values) - log_det)
-    return sheet(u, values, ax=ax, **({"lines": 21, "labels": ("$u_0$", "$u_1$")} | options))
+    defaults: dict[str, Any] = {"lines": 21, "labels": ("$u_0$", "$u_1$")}
+    return sheet(u, values, ax=ax, **(defaults | options))
 
 
 def scale_factor(T: Map, axes: Any, *, warped: bool = True, ax: Any = None, **options: Any) -> Any:
@@ -107,7 +109,7 @@ def joint(
         raise TypeError(f"density must come from tmjax.grid.density(target, axes), but is a {type(density).__name__}.")
     if density.dim != 2:
         raise ValueError(f"density has {density.dim} dimensions, but 2 were expected, as from density.marginal(0, 1).")
-    if isinstance(given, dict) or not np.iterable(given) or len(given) != 2:
+    if not isinstance(given, list | tuple | np.ndarray | Array) or len(given) != 2:
         raise ValueError(f"given is {given!r}, but must hold a value or None for each coordinate, as in (1.0, None).")
     names, label = coordinate_labels(labels, 2), options.pop("label", "density")
     ax = get_axes(ax, size=(6.4, 5.0))
@@ -122,14 +124,14 @@ def joint(
         curves = [(normalised.marginal(j), {"color": "tab:blue", "label": "marginal"})]
         if (value := given[1 - j]) is not None:
             name = f"given {names[1 - j]} = {float(value):g}"
-            curves.append((density.condition(1 - j, value), {"color": _ACCENT, "label": name}))
-            line = (ax.axvline if j else ax.axhline)(float(value), color=_ACCENT, linewidth=1, linestyle="--")
-            line.set_label(name)
+            curves.append((density.condition(1 - j, value), {"color": _ACCENTS[1 - j], "label": name}))
+            (ax.axvline if j else ax.axhline)(float(value), color=_ACCENTS[1 - j], linewidth=1, linestyle="--")
         for curve, look in curves:
             pair = np.asarray(curve.axes[0]), np.asarray(curve.values)
             edge.plot(*(pair[::-1] if j else pair), linewidth=1.2, **look)
         edge.tick_params(labelsize="small", **{"labelleft" if j else "labelbottom": False})
         edge.spines[["top", "right"]].set_visible(False)
+        edge.locator_params("x" if j else "y", nbins=3, prune="lower")
     top.set_ylim(bottom=0)
     right.set_xlim(left=0)
     ax.set(xlim=np.asarray(density.axes[0])[[0, -1]], ylim=np.asarray(density.axes[1])[[0, -1]])
