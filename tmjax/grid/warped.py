@@ -70,5 +70,5 @@ def remesh(points: Any, values: Any, axes: Any, *, method: str = "linear", fill:
 def _on_sheet(points: np.ndarray, edges: list[np.ndarray], indices: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Whether each target is near the cell that its interpolated indices name, which it is not across a bay."""
     cell = tuple(np.clip(indices.astype(int), 0, np.array(points.shape[:-1]) - 2).T)
-    size = sum(np.abs(edge[cell]) for edge in edges)
+    size = np.abs([edge[cell] for edge in edges]).sum(axis=0)
     return np.abs(points[cell] - targets).max(axis=1) <= 2 * size.max(axis=1)
