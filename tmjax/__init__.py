@@ -1,13 +1,15 @@
 """Transport maps in JAX."""
 
-from tmjax import basis, examples, gp, grid, plot, quadrature
+from tmjax import basis, examples, gp, grid, ot, plot, quadrature
+from tmjax.core.warnings import ConvergenceWarning
 from tmjax.diagnostics import variance_diagnostic
 from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
 from tmjax.fit.common import Fit
 from tmjax.fit.density import fit_density
 from tmjax.fit.losses import density_loss, sample_loss
+from tmjax.fit.monge import MongeFit, TrainingError, fit_monge
 from tmjax.fit.samples import fit_samples
-from tmjax.fit.status import ConvergenceWarning, Reason
+from tmjax.fit.status import Reason
 from tmjax.io.xml_format import DescriptorError
 from tmjax.io.xml_reader import load_xml
 from tmjax.io.xml_writer import save_xml
@@ -20,6 +22,7 @@ from tmjax.maps.function import FunctionMap
 from tmjax.maps.neural import NeuralMap
 from tmjax.maps.triangular.build import triangular_map
 from tmjax.maps.triangular.map import TriangularMap
+from tmjax.ot import monge_gap, sinkhorn_divergence
 
 __all__ = [
     "Affine",
@@ -33,25 +36,31 @@ __all__ = [
     "FunctionMap",
     "Inverse",
     "Map",
+    "MongeFit",
     "NeuralMap",
     "Normal",
     "Pushforward",
     "Reason",
     "StandardNormal",
+    "TrainingError",
     "TriangularMap",
     "basis",
     "density_loss",
     "examples",
     "fit_density",
+    "fit_monge",
     "fit_samples",
     "gp",
     "grid",
     "load_xml",
+    "monge_gap",
+    "ot",
     "plot",
     "pullback",
     "quadrature",
     "sample_loss",
     "save_xml",
+    "sinkhorn_divergence",
     "triangular_map",
     "variance_diagnostic",
 ]

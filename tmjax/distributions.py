@@ -28,8 +28,9 @@ from tmjax.core.chunks import map_points
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import trace_scalar
+from tmjax.folding import check_folds, checked_log_prob
 from tmjax.maps.affine import Affine
-from tmjax.maps.base import Map, check_map
+from tmjax.maps.base import Map, can_see_folds, check_map
 from tmjax.maps.compose import then
 
 Shape = int | Sequence[int]
@@ -182,6 +183,15 @@ class Pushforward(Distribution):
     @property
     def width(self) -> int:
         return max(self.map.width, self.base.width)
+
+    def log_prob(self, x: Any) -> Array:
+        x = as_points(x, self.dim, "x")
+        return checked_log_prob(self, x, stacklevel=2) if can_see_folds(self, x) else _log_prob(self, x)
+
+    def sample_and_log_prob(self, key: Array, shape: Shape = ()) -> tuple[Array, Array]:
+        if can_see_folds(self, key):
+            check_folds(self, stacklevel=2)
+        return super().sample_and_log_prob(key, shape)
 
     def draw(self, key: Array, n: int, dtype: Any) -> tuple[Array, Array]:
         z, log_prob = self.base.draw(key, n, dtype)

@@ -1,16 +1,18 @@
 """Standard test problems."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import ndtr
+from jax.scipy.special import ndtr, ndtri
 from jax.scipy.stats import norm
 
-from tmjax.core.arrays import as_count, as_points, as_real
+from tmjax.core.arrays import as_count, as_points, as_real, check_key
 
-__all__ = ["banana", "bod_joint", "bod_posterior"]
+__all__ = ["banana", "bod_joint", "bod_posterior", "half_moon", "s_curve"]
 
 
 def banana(x: Any) -> Array:
@@ -53,3 +55,32 @@ def _bod(y: Array, theta: Array) -> Array:
     days = jnp.broadcast_to(jnp.arange(1, y.shape[-1] + 1, dtype=y.dtype), y.shape)
     misfit = y - limit * (1 - jnp.exp(-rate * days))
     return -(misfit**2).sum(axis=-1) / 2e-3 - (theta**2).sum(axis=-1) / 2
+
+
+def half_moon(key: Array, n: int = 256) -> Array:
+    """Points of the upper half of scikit-learn's `make_moons`, with noise 0.05, turned by pi / 6 and moved by (0, -0.5)."""
+    angle, noise = _curve(key, n)
+    return _turned(
+        jnp.stack([jnp.cos(jnp.pi * angle), jnp.sin(jnp.pi * angle)], axis=1) + noise, math.pi / 6, (0, -0.5)
+    )
+
+
+def s_curve(key: Array, n: int = 256) -> Array:
+    """Columns 2 and 0 of scikit-learn's `make_s_curve`, with noise 0.05, turned by pi / 2, scaled by 0.6 and moved by (1, -2)."""
+    place, noise = _curve(key, n)
+    t = 3 * jnp.pi * (place - 0.5)
+    return _turned(
+        0.6 * (jnp.stack([jnp.sign(t) * (jnp.cos(t) - 1), jnp.sin(t)], axis=1) + noise), math.pi / 2, (1, -2)
+    )
+
+
+def _curve(key: Array, n: int) -> tuple[Array, Array]:
+    """Uniform places along a curve, and the noise to add there."""
+    check_key(key)
+    uniform = jax.random.uniform(key, (as_count(n, "n"), 3), minval=1e-7)
+    return uniform[:, 0], 0.05 * ndtri(uniform[:, 1:])
+
+
+def _turned(points: Array, angle: float, shift: tuple[float, float]) -> Array:
+    (x, y), cos, sin = points.T, math.cos(angle), math.sin(angle)
+    return jnp.stack([cos * x - sin * y + shift[0], sin * x + cos * y + shift[1]], axis=1)

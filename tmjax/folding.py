@@ -34,6 +34,13 @@ def checked_log_prob(distribution: "Distribution", x: Any, stacklevel: int) -> A
     return log_prob
 
 
+def check_folds(distribution: "Distribution", stacklevel: int) -> None:
+    """Warn if the map of a pushforward folds where its base has mass."""
+    T, base = _unwind(distribution)
+    if T is not None:
+        warn_if_folded(_typical_orientations(T, base), stacklevel=stacklevel + 1)
+
+
 def _unwind(distribution: Any) -> tuple[Map | None, "Distribution"]:
     """The maps of nested pushforwards as one, if there are any, and the distribution beneath them."""
     layers: list[Map] = []

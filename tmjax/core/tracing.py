@@ -21,7 +21,6 @@ from tmjax.core.module import Module
 
 _UNTRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "jit", "convert_element_type", "broadcast_in_dim", "log", "exp")
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _make_jaxpr(function: Callable[..., Any], args: tuple[Any, ...], name: str) 
 
 
 def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
-    """Turn a program's constants, and the floating literals of its arithmetic, into leading arguments."""
+    """Turn a program's constants, and its floating literals other than exponents, into leading arguments."""
     jaxpr = closed.jaxpr
     variables, values = list(jaxpr.constvars), list(closed.consts)
 
@@ -101,8 +100,7 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
         return variables[-1]
 
     equations = [
-        e.replace(invars=[lift(atom) for atom in e.invars]) if e.primitive.name in _ARITHMETIC else e
-        for e in jaxpr.eqns
+        e.replace(invars=[lift(atom) for atom in e.invars]) if e.primitive.name != "pow" else e for e in jaxpr.eqns
     ]
     inputs = [*variables, *jaxpr.invars]
     hoisted = Jaxpr((), inputs, jaxpr.outvars, equations, jaxpr.effects, jaxpr.debug_info.with_unknown_names())
@@ -113,7 +111,9 @@ def _describe(item: Any, rules: list[str]) -> Hashable:
     """A hashable description of a program, or of a parameter of one. Custom derivatives met are added to `rules`."""
     if isinstance(item, Jaxpr | ClosedJaxpr):
         program: Any = item
-        return _describe_program(getattr(program, "jaxpr", program), rules), _describe(getattr(item, "consts", ()), rules)
+        return _describe_program(getattr(program, "jaxpr", program), rules), _describe(
+            getattr(item, "consts", ()), rules
+        )
     if isinstance(item, list | tuple):
         return tuple(_describe(part, rules) for part in item)
     if eqx.is_array_like(item) and not is_traced(item):

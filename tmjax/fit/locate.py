@@ -25,13 +25,18 @@ _CLOSE_ENOUGH = 0.03  # in standard deviations, and in their logarithms
 
 
 class _Frame(NamedTuple):
-    """A Gaussian, with the mean energy under it and the energy's derivatives in its whitened coordinates."""
+    """A Gaussian, with the mean energy under it and the energy's derivatives in its whitened coordinates.
+
+    The energy is minus the log-density, and the best node is where it was lowest.
+    """
 
     shift: Array
     factor: Array
     energy: Array
     gradient: Array
     hessian: Array
+    best_node: Array
+    best_energy: Array
 
 
 class _State(NamedTuple):
@@ -40,6 +45,7 @@ class _State(NamedTuple):
     temperature: Array
     damping: Array
     steps: Array
+    forced: Array
     done: Array
 
 
@@ -65,37 +71,39 @@ def locate(log_density: Callable[[Array], Array], nodes: Array, weights: Array, 
         gradient = matmul(weights, slopes)
         slopes = slopes - gradient[None]
         hessian = matmul(slopes.T, dual) if full else (slopes * dual).sum(axis=0)
-        return _Frame(shift, factor, weighted_sum(weights, values), gradient, (hessian + hessian.T) / 2)
+        energy, best = weighted_sum(weights, values), values.argmin()
+        return _Frame(shift, factor, energy, gradient, (hessian + hessian.T) / 2, nodes[best], values[best])
 
     def improve(s: _State) -> _State:
         new, first = measure(*s.trial), s.steps == 0
         finite = jnp.isfinite(new.energy + new.hessian.sum())
         gain = (s.frame.energy - new.energy) / s.temperature + _log_det(new.factor) - _log_det(s.frame.factor)
-        accept = finite & (first | (gain > 0))
+        accept = finite & (s.forced | (gain > 0))
         frame = select(accept, new, s.frame)
-        stuck = ~accept & (s.damping < 0.02)
-        damping = jnp.where(accept | stuck, jnp.minimum(2 * s.damping + stuck.astype(nodes.dtype), 1), s.damping / 4)
+        stuck = ~accept & (s.damping < 0.1)
+        damping = jnp.where(stuck, 1, jnp.where(accept, jnp.minimum(2 * s.damping, 1), s.damping / 4))
 
         newton = _newton(frame.gradient, frame.hessian)
-        remaining = -jnp.sum(newton * frame.gradient) / 4
-        temperature = jnp.where(accept, jnp.clip(remaining, s.temperature / 8, s.temperature * 16), s.temperature)
+        distance = jnp.abs(newton).max()
+        remaining = jnp.minimum(-jnp.sum(newton * frame.gradient), s.temperature * distance**2) / 4
+        temperature = jnp.where(accept, jnp.clip(remaining, s.temperature / 8, s.temperature * 8), s.temperature)
         temperature = jnp.where(first, jnp.abs(frame.gradient).max() / 4, temperature)
         temperature = jnp.maximum(jnp.where(stuck, temperature / 64, temperature), 1)
 
+        # Seen from afar, a heavy-tailed target is a spike that catches one node. Then close in on that node.
+        caught = stuck & ~s.forced & (frame.energy - frame.best_energy > (dim + 3) * s.temperature)
         stretch, change = _stretch(frame.hessian / temperature, damping, dense, temperature == 1)
-        step = damping * newton / jnp.maximum(jnp.abs(newton).max() / 3, 1)
-        if dense:
-            trial = frame.shift + matmul(frame.factor, step), matmul(frame.factor, stretch)
-        else:
-            trial = frame.shift + frame.factor * step, frame.factor * stretch
-        settled = stuck | (jnp.maximum(jnp.abs(newton).max(), change) < _CLOSE_ENOUGH)
+        step = jnp.where(caught, frame.best_node, damping * newton / jnp.maximum(distance / 3, 1))
+        times = matmul if dense else jnp.multiply
+        trial = frame.shift + times(frame.factor, step), jnp.where(caught, frame.factor / 4, times(frame.factor, stretch))
+        settled = (stuck & ~caught) | (jnp.maximum(distance, change) < _CLOSE_ENOUGH)
         done = (first & ~finite) | (settled & (s.temperature == 1) & (temperature == 1))
-        return _State(frame, trial, temperature, damping, s.steps + 1, done)
+        return _State(frame, trial, temperature, damping, s.steps + 1, caught, done)
 
     zeros, one = jnp.zeros(dim, nodes.dtype), jnp.ones((), nodes.dtype)
     identity = zeros, jnp.diag(zeros + 1) if dense else zeros + 1
-    frame = _Frame(*identity, one, zeros, jnp.diag(zeros) if full else zeros)
-    state = _State(frame, identity, one, one, jnp.int32(0), jnp.array(False))
+    frame = _Frame(*identity, one, zeros, jnp.diag(zeros) if full else zeros, zeros, one)
+    state = _State(frame, identity, one, one, jnp.int32(0), jnp.array(True), jnp.array(False))
     state = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MOST_STEPS), improve, state)
     return Affine(state.frame.shift, state.frame.factor, lower=True)
 

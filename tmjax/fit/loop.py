@@ -133,7 +133,8 @@ def run(
 ) -> State:
     """Run a task, which must stop by itself within `steps` steps.
 
-    ``feed(start, stop)``, if given, supplies the task for those rows of the history, and may bring `stop` forward.
+    ``feed(start, stop)``, if given, supplies the task for those rows of the history, and may bring `stop` forward;
+    if that leaves no rows, the run ends.
     """
     if is_traced((task, state)):
         if monitor.listens or monitor.time_limit is not None or feed is not None:
@@ -150,6 +151,8 @@ def run(
             began = time.perf_counter()
             if feed is not None:
                 task, until = feed(rows, until)
+                if until == rows:
+                    return state._replace(code=jnp.int32(Reason.NO_DATA))
             state = advance(task, state, np.int32(until))
             code, took = int(state.code), time.perf_counter() - began
             stepping += took if rows else 0  # The first segment compiles.

@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.algebra import select
+from tmjax.core.algebra import dot, select
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
 from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
+from tmjax.core.warnings import ConvergenceWarning
 from tmjax.fit.implicit import at_minimum
 from tmjax.fit.loop import Monitor, Monitoring, State, Task, blank_history, run
 from tmjax.fit.solvers import as_solver
 from tmjax.fit.solvers.base import Evaluations, Loss, Point, Solver
-from tmjax.fit.solvers.line_search import rounding
-from tmjax.fit.status import ConvergenceWarning, Reason, Status, first_reason
+from tmjax.fit.status import Reason, Status, first_reason
 
 _SLACKS = (0.1, 0.01, 0.001, 0.0)
 _ROUGH_TOL = 3e-4  # enough for a stand-in that is about to change
@@ -61,9 +61,13 @@ class Objective(Module):
         """This objective, without any short cut that only its gradient survives."""
         return self
 
+    def noise(self) -> Any:
+        """The rounding error of a loss of size 1."""
+        return 16 * float(jnp.finfo(self.start.dtype).eps)
+
     def default_tol(self) -> Any:
         """The gradient that counts as 0."""
-        return 1e-6 if self.start.dtype == np.float64 else 3e-4
+        return jnp.clip(10 * self.noise(), 1e-6 if self.start.dtype == np.float64 else 3e-4, 1e-2)
 
 
 class History(NamedTuple):
@@ -167,13 +171,12 @@ class _Minimization(Task):
         return lambda parameters: self.objective.loss(parameters, index, slack)
 
     def step(self, carry: _Carry, index: Array) -> tuple[_Carry, History, Array]:
-        move = self.solver.step(self.loss(index, carry.phase), carry.point, carry.memory, carry.first)
+        noise = self.objective.noise() * jnp.maximum(jnp.abs(carry.point.loss), 1)
+        move = self.solver.step(self.loss(index, carry.phase), carry.point, carry.memory, carry.first, noise)
         point, here = move.point, History(move.point.loss, move.gradient_norm)
         finite = jnp.isfinite(here.loss + here.gradient_norm)
         lowest = select(carry.first, here, jax.tree.map(jnp.minimum, carry.lowest, here))
-        better = (here.loss < carry.lowest.loss - rounding(here.loss)) | (
-            here.gradient_norm < carry.lowest.gradient_norm
-        )
+        better = (here.loss < carry.lowest.loss - noise) | (here.gradient_norm < carry.lowest.gradient_norm)
         idle = jnp.where(better | carry.first, 0, carry.idle + 1)
 
         def within(value: Array, tolerance: Any) -> Any:
@@ -185,9 +188,11 @@ class _Minimization(Task):
         relaxed = (point.excess != 0) & (carry.phase < len(_SLACKS) - 1)
         overdue = index > (carry.phase + 1) * (self.max_steps // (len(_SLACKS) + 1) + 10)
         tighten = relaxed & (stalled | overdue | (here.gradient_norm <= jnp.maximum(tol, _ROUGH_TOL)))
+        # A loss like -log a has no minimum, although its gradient fades as a grows.
+        flat = (here.gradient_norm <= tol) & (jnp.abs(dot(point.gradient, point.parameters)) < 0.5)
         code = first_reason(
             (~finite, Reason.NOT_FINITE),
-            (not stochastic and ~relaxed & (here.gradient_norm <= tol), Reason.CONVERGED),
+            (not stochastic and ~relaxed & flat, Reason.CONVERGED),
             (within(move.step, self.step_tol), Reason.STEP_TOL),
             (within(move.change, self.loss_tol), Reason.LOSS_TOL),
             (stalled & ~relaxed, Reason.STALLED),

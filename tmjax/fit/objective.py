@@ -42,14 +42,13 @@ class MapObjective(Objective):
         total = self.penalties.l2 * dot(T.inner.coefficients, T.inner.coefficients)
         return total if self.penalties.custom is None else total + self.penalties.custom(T.inner)
 
-    def default_tol(self) -> Any:
+    def noise(self) -> Any:
         stage = self.template.after
         if not isinstance(stage, Affine):
-            return super().default_tol()
-        # Outputs far from 0 are rounded by a larger part of their spread, and the gradient with them.
+            return super().noise()
+        # Outputs far from 0 are rounded by a larger part of their spread.
         spread = jnp.abs(jnp.diagonal(stage.matrix) if stage.is_dense else stage.matrix)
-        noise = 4 * jnp.finfo(spread.dtype).eps * (jnp.abs(stage.shift) / spread).max()
-        return jnp.maximum(super().default_tol(), jnp.minimum(noise, 1e-2))
+        return super().noise() * (1 + (jnp.abs(stage.shift) / spread).max() / 8)
 
 
 class FixedPoints(MapObjective):

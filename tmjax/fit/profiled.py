@@ -195,4 +195,6 @@ def _slope_roots(plan: Any, points: Array, weights: Array, l2: Any) -> Array:
         return inner(values, values)
 
     grams = jax.lax.map(gram, (own, _padded(layout, layout.terms.factors), _padded(layout, layout.terms.slot)))
-    return _inverse_roots(4 * grams, used, 2 * l2, 1e-4)  # About 4 times the Gram matrix is the Hessian.
+    rectifier = plan.integral.rectifier
+    steepness = jax.grad(rectifier.function)(jnp.asarray(rectifier.unit, grams.dtype))
+    return _inverse_roots(steepness**2 * grams, used, 2 * l2, 1e-4)  # This is about the Hessian.

@@ -9,10 +9,7 @@ from jax import Array
 
 from tmjax.core.arrays import is_traced
 from tmjax.core.module import Module
-
-
-class ConvergenceWarning(UserWarning):
-    """An eager fit ended without converging."""
+from tmjax.core.warnings import ConvergenceWarning as ConvergenceWarning
 
 
 class Reason(enum.IntEnum):
@@ -28,6 +25,9 @@ class Reason(enum.IntEnum):
     LOSS_TOL = 6
     TIME_LIMIT = 7
     CALLBACK = 8
+    DIVERGED = 9
+    BAD_BATCH = 10
+    NO_DATA = 11
 
 
 _WORDS = {
@@ -41,6 +41,9 @@ _WORDS = {
     Reason.LOSS_TOL: "stopped: the change in the loss was within loss_tol, with the gradient still above tol",
     Reason.TIME_LIMIT: "stopped: time_limit was reached",
     Reason.CALLBACK: "stopped: the callback asked",
+    Reason.DIVERGED: "not converged: the loss diverged",
+    Reason.BAD_BATCH: "not converged: a batch holds NaN or infinite points",
+    Reason.NO_DATA: "not converged: an iterator gave no usable batch",
 }
 
 

@@ -15,7 +15,7 @@ MAX_BYTES = 10_000_000
 
 
 def parse(content: bytes | str) -> Any:
-    """The root element of a valid descriptor."""
+    """The root element of a valid descriptor, with the white space around every value removed."""
     if len(content) > MAX_BYTES:
         raise DescriptorError(f"it is larger than {MAX_BYTES:,} bytes, which is the limit for a descriptor.")
     parser = etree.XMLParser(
@@ -32,6 +32,9 @@ def parse(content: bytes | str) -> Any:
     declarations = root.getroottree().docinfo.internalDTD
     if (declarations is not None and declarations.entities()) or next(root.iter(etree.Entity), None) is not None:
         raise DescriptorError("it uses XML entities, which are never expanded. Write their values out.")
+    for element in root.iter():
+        element.text = (element.text or "").strip() or None
+        element.attrib.update({key: value.strip() for key, value in element.attrib.items()})
     with located(root):
         if root.tag != f"{{{MAP_NAMESPACE}}}trimap":
             raise ValueError(f'the root of a descriptor must be <trimap xmlns="{MAP_NAMESPACE}">.')
@@ -62,7 +65,7 @@ def located(element: Any, k: int | None = None) -> Iterator[None]:
 def _schema() -> Any:
     import xmlschema  # slow to import
 
-    return xmlschema.XMLSchema(Path(__file__).parent / "schema" / "descriptor.xsd", allow="sandbox")
+    return xmlschema.XMLSchema(str(Path(__file__).parent / "schema" / "descriptor.xsd"), allow="local")
 
 
 def _blames_child(problem: Any) -> bool:

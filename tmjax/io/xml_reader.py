@@ -33,7 +33,7 @@ def load_xml(path: str | os.PathLike[str] | IO[Any]) -> TriangularMap:
 
 
 def _structure(root: Any) -> Structure:
-    kind = root.get("type").strip()
+    kind = root.get("type")
     with located(root):
         dim = as_count(int(root.get("dim")), "dim", 1, MAX_DIM)
         blocks = _blocks(root, kind, dim)
@@ -52,7 +52,7 @@ def _blocks(root: Any, kind: str, dim: int) -> list[Any]:
         with located(form := block[1][0]):
             if name(form) != kind and (kind, name(form)) != ("linspan", "monotlinspan"):
                 raise ValueError(f'the map has type="{kind}", so every component must be an <{kind}>.')
-        if block.get("id").strip() == "*":
+        if block.get("id") == "*":
             fallback = block
             continue
         with located(block):
@@ -72,7 +72,6 @@ def _select(selector: str, d: int, noun: str) -> range:
     def value(term: str) -> int:
         return d + int(term[1:] or 0) if term.startswith("d") else int(term)
 
-    selector = selector.strip()
     first, colon, end = selector.replace("*", ":").partition(":")
     if colon:
         picked = range(max(0, value(first or "0")), value(end or "d+1"))
@@ -90,18 +89,22 @@ def _component(block: Any, k: int) -> Component:
     with located(selector, k):
         variables = _select(selector.text, k, "variable")
         if not variables or variables[-1] != k:
-            raise ValueError(f"the active variables must end with variable {k}, but {selector.text.strip()!r} does not.")
+            raise ValueError(
+                f"the active variables must end with variable {k}, but {selector.text!r} does not."
+            )
     if name(form) not in INTEGRATED:
         return Component(_expansion(form, variables))
     offset, slope = (_expansion(part[0], variables) for part in form)
     with located(form[0], k):
         if offset.indices.max_degrees()[-1]:
-            raise ValueError('the constant part must have order 0 in its own variable: add <maxord coord="d">0</maxord>.')
+            raise ValueError(
+                'the constant part must have order 0 in its own variable: add <maxord coord="d">0</maxord>.'
+            )
     return Component(offset, slope)
 
 
 def _expansion(span: Any, variables: range) -> Expansion:
-    (terms, *choices), k, spantype = span, variables[-1], span.get("spantype").strip()
+    (terms, *choices), k, spantype = span, variables[-1], span.get("spantype")
     bases = [_basis(choice[0]) for choice in choices]
     with located(span, k):
         if (needed := "midxlist" if spantype == "midx" else "spanorder") != name(terms):

@@ -17,10 +17,13 @@ Step = Callable[[Array], tuple[Array, Array]]
 def then(result: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
     """Apply one more step to points and their log-determinants. Points that have left the domain stay out."""
     points, log_det = result
-    lost = jnp.isnan(points) & (log_det == -jnp.inf)[:, None]
-    gone = lost.any(axis=1)
+    lost = jnp.isnan(points)
+    gone = lost.any(axis=1) & (log_det == -jnp.inf)
+    failed = lost.all(axis=1) & ~gone
+    lost &= (gone | failed)[:, None]
     points, more = step(jnp.where(lost, 0, points))  # A NaN here would reach the gradients of the other points.
-    return jnp.where(gone[:, None], jnp.nan, points), jnp.where(gone, -jnp.inf, log_det + more)
+    log_det = jnp.where(gone, -jnp.inf, jnp.where(failed, jnp.nan, log_det + more))
+    return jnp.where((gone | failed)[:, None], jnp.nan, points), log_det
 
 
 def _chain(steps: Iterable[Step], points: Array) -> tuple[Array, Array]:

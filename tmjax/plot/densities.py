@@ -129,7 +129,9 @@ def _triangle(ax: Any, dim: int, coordinates: Sequence[int] | None, labels: Any)
     """The coordinates to draw, and labelled axes with the upper triangle hidden."""
     chosen = [as_count(j, "coordinates", 0, dim - 1) for j in (range(dim) if coordinates is None else coordinates)]
     if not 0 < (count := len(chosen)) <= _MOST_COORDINATES:
-        raise ValueError(f"One picture shows 1 to {_MOST_COORDINATES} coordinates, not {count}. Pass coordinates=[...].")
+        raise ValueError(
+            f"One picture shows 1 to {_MOST_COORDINATES} coordinates, not {count}. Pass coordinates=[...]."
+        )
     names = coordinate_labels(labels, dim)
     axes = get_axes(ax, count, count, size=(max(4.5, 1.6 * count),) * 2, squeeze=False)
     for (row, column), panel in np.ndenumerate(axes):

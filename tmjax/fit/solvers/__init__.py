@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import optax
+from optax import adam, cosine_decay_schedule
 
 from tmjax.core.arrays import choose
-from tmjax.fit.solvers.adapters import NelderMead, Optax
 from tmjax.fit.solvers.base import Solver
 from tmjax.fit.solvers.descent import BFGS, LBFGS, ConjugateGradient, GradientDescent, NewtonCG
+from tmjax.fit.solvers.nelder_mead import NelderMead
+from tmjax.fit.solvers.optax import Optax
 
 _MOST_FOR_BFGS = 600  # beyond this many parameters, updating a dense matrix costs more than it saves
 
@@ -29,7 +30,7 @@ def as_solver(optimizer: Any, parameters: Any, max_steps: int, stochastic: bool,
             return LBFGS(memory=10)
         return BFGS() if parameters.size <= _MOST_FOR_BFGS else LBFGS()
     if optimizer is None or (isinstance(optimizer, str) and optimizer == "adam"):
-        optimizer = optax.adam(optax.cosine_decay_schedule(0.02, max(max_steps, 1)), b2=0.99)
+        optimizer = adam(cosine_decay_schedule(0.02, max(max_steps, 1)), b2=0.99)
     if not isinstance(optimizer, str):
         return Optax.wrap(optimizer, parameters)
     solver = choose(_NAMED | {"adam": BFGS}, optimizer, "optimizer")()

@@ -64,8 +64,11 @@ class Solver(Module):
         """The first memory."""
 
     @abc.abstractmethod
-    def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
-        """One step. The `first` with a new loss only evaluates it, so that it is compiled in one place."""
+    def step(self, loss: Loss, point: Point, memory: Any, first: Array, noise: Array) -> Move:
+        """One step. The `first` with a new loss only evaluates it, so that it is compiled in one place.
+
+        Differences between losses that are below `noise` are rounding.
+        """
 
 
 def evaluate(loss: Loss, parameters: Array) -> Point:

@@ -43,9 +43,9 @@ class Descent(Solver):
     def start(self, loss: Loss, parameters: Array) -> _Memory:
         return _Memory(self.blank(parameters), jnp.zeros_like(parameters), jnp.zeros((), parameters.dtype))
 
-    def step(self, loss: Loss, point: Point, memory: _Memory, first: Array) -> Move:
+    def step(self, loss: Loss, point: Point, memory: _Memory, first: Array, noise: Array) -> Move:
         new, count = line_search(
-            loss, point, memory.direction, jnp.where(first, 0, memory.length), self.curvature, first
+            loss, point, memory.direction, jnp.where(first, 0, memory.length), self.curvature, first, noise
         )
         move = moved(point, new, None, Evaluations())
         s, y = new.parameters - point.parameters, new.gradient - point.gradient

@@ -31,21 +31,15 @@ class _Search(NamedTuple):
     done: Array
 
 
-def rounding(loss: Array) -> Array:
-    """The change in a loss that is too small to trust."""
-    return 16 * jnp.finfo(loss.dtype).eps * jnp.maximum(jnp.abs(loss), 1)
-
-
 def line_search(
-    loss: Loss, start: Point, direction: Array, length: Array, curvature: float, first: Array
+    loss: Loss, start: Point, direction: Array, length: Array, curvature: float, first: Array, noise: Array
 ) -> tuple[Point, Array]:
     """The best point found along `direction`, which is `start` if none is lower, and the number of evaluations.
 
     It stops where the slope has fallen to `curvature` times the one at the start. Near a minimum, where losses differ
-    only by rounding, slopes alone guide it. If `first`, it just evaluates `start`.
+    only by `noise`, slopes alone guide it. If `first`, it just evaluates `start`.
     """
     origin = _Probe(jnp.zeros_like(start.loss), start.loss, dot(start.gradient, direction))
-    noise = rounding(start.loss)
 
     def probe(s: _Search) -> _Search:
         point = evaluate(loss, start.parameters + s.length * direction)

@@ -21,7 +21,7 @@ def keep_sign(plan: Plan, values: Values, start: Array, slack: Array) -> tuple[A
     edge = slack * start
     beyond = (values.signed - edge) * edge < 0
     signed = jnp.where(beyond, edge, values.signed)
-    past = (values.signed - signed) / jnp.where(beyond, edge, 1)
+    past = jnp.where(beyond, values.signed - edge, 0) / jnp.where(beyond, edge, 1)
     power, floor = (2, plan.integral.floor) if plan.integral and plan.is_monotone else (1, 0.0)
     log_slope = jnp.log(floor + (1 - floor) * (signed**2 if power == 2 else jnp.abs(signed)))
     relaxed = log_slope + power * past * (1 - past / 2)

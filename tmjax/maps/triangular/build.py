@@ -57,7 +57,7 @@ def triangular_map(
             integer array ``(terms, k + 1)``.
         basis: ``"hermite"`` (continued linearly beyond |x| = 4), ``"plain_hermite"``, ``"hermite_functions"``,
             ``"legendre"`` or a `tmjax.basis.Basis`; or one of these for each variable.
-        rectifier: g. ``"shifted_square"`` is (1 + u)^2; the others are ``"softplus"``, ``"squareplus"``, ``"exp"``,
+        rectifier: g. ``"shifted_square"`` is (1 + u / 4)^2; the others are ``"softplus"``, ``"squareplus"``, ``"exp"``,
             ``"square"``, or a pure function of one number.
         floor: the smallest slope.
         nodes: Gauss nodes in each panel when the integral is not exact. By default the degree sets it.

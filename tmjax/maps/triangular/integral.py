@@ -55,7 +55,8 @@ class Integral:
         inside = clamp(x, self.bound)
         h = self.h(b, inside)
         if moments is not None:
-            shifted = [b[0] - self.rectifier.root, *b[1:]]
+            root = self.rectifier.signed_root
+            shifted = [root(b[0]), *(root(weight) - root(jnp.zeros_like(weight)) for weight in b[1:])]
             square = sum(shifted[i] * shifted[j] * moment for (i, j), moment in zip(self._pairs, moments))
             value = self.floor * inside + (1 - self.floor) * square
         elif self.exact:
@@ -98,7 +99,7 @@ class Integral:
         def panel(low: Any, high: Any) -> list[Array]:
             length = sign * (jnp.where(distance > high, high, distance) - low)
             reached = ~(distance <= low) | (low == 0)
-            t = jnp.where(reached, sign * low + points * length[None], 0)
+            t = jnp.where(reached[None], (sign * low)[None] + points * length[None], 0)
             return [jnp.where(reached, length * (weights * values).sum(axis=0), 0) for values in integrands(t)]
 
         def add(totals: list[Array], ends: Array) -> tuple[list[Array], None]:

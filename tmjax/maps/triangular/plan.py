@@ -50,7 +50,7 @@ class Plan(NamedTuple):
             return Values(value + jnp.zeros_like(x), slope, jnp.log(jnp.abs(slope)), slope)
         area, h = self.integral(b[1], x, moments)
         if self.is_monotone:
-            signed = h - (self.integral.rectifier.root or 0.0)
+            signed = self.integral.rectifier.signed_root(h)
             return Values(value + area, self.integral.slope(h), self.integral.log_slope(h), signed)
         slope = slope + self.integral.slope(h)
         return Values(value + area, slope, jnp.log(jnp.abs(slope)), slope)

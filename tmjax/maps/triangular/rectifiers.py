@@ -21,7 +21,7 @@ class Rectifier:
         function: g, elementwise.
         unit: the u with g(u) = 1.
         stable_log: log g, where the plain logarithm would underflow.
-        root: r, if g(u) is (u - r)^2. The integral of a polynomial h is then exact.
+        root: r, if g(u) is a multiple of (u - r)^2. The integral of a polynomial h is then exact.
     """
 
     name: str
@@ -29,6 +29,10 @@ class Rectifier:
     unit: float = field(default=0.0, repr=False)
     stable_log: Callable[[Array], Array] | None = field(default=None, repr=False)
     root: float | None = field(default=None, repr=False)
+
+    def signed_root(self, u: Array) -> Array:
+        """For a square, the linear function whose square is g."""
+        return u if self.root is None else (u - self.root) * (1 / (self.unit - self.root))
 
 
 def _squareplus(u: Array) -> Array:
@@ -43,7 +47,7 @@ def _log_softplus(u: Array) -> Array:
 RECTIFIERS = {
     rectifier.name: rectifier
     for rectifier in [
-        Rectifier("shifted_square", lambda u: (1 + u) ** 2, root=-1.0),
+        Rectifier("shifted_square", lambda u: (1 + 0.25 * u) ** 2, root=-4.0),
         Rectifier("square", jnp.square, unit=1.0, root=0.0),
         Rectifier("softplus", jax.nn.softplus, unit=math.log(math.e - 1), stable_log=_log_softplus),
         Rectifier("squareplus", _squareplus),

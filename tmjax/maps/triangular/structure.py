@@ -126,7 +126,11 @@ def gather_components(last_first: Iterable[Component]) -> tuple[Component, ...]:
     """Collect components that are made from the last, usually the largest, so that too many terms show early."""
     components, count = [], 0
     for component in last_first:
-        count += sum(max(len(expansion.indices), len(expansion.variables) // 4) for expansion in component if expansion is not None)
+        count += sum(
+            max(len(expansion.indices), len(expansion.variables) // 4)
+            for expansion in component
+            if expansion is not None
+        )
         if count > MAX_TERMS:
             raise TooManyTermsError
         components.append(component)

@@ -1,4 +1,4 @@
-"""Other libraries' optimisers as solvers. Their own verdicts on convergence are not used."""
+"""optax optimisers as solvers."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class Optax(Solver):
         state = self.optimizer.value.init(parameters)
         return like(state, state)
 
-    def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
+    def step(self, loss: Loss, point: Point, memory: Any, first: Array, noise: Array) -> Move:
         def propose() -> tuple[Array, Any]:
             extra = {"value": point.loss, "grad": point.gradient, "value_fn": lambda p: loss(p)[0]}
             proposal = self.optimizer.value.update(point.gradient, memory, point.parameters, **extra)
@@ -69,34 +69,3 @@ class Optax(Solver):
         return move._replace(
             point=select(failed, point, new), gradient_norm=jnp.where(failed, jnp.nan, move.gradient_norm)
         )
-
-
-class NelderMead(Solver):
-    """optimistix's Nelder-Mead. The gradient at the best vertex is taken only to judge convergence."""
-
-    @staticmethod
-    def _parts(loss: Loss) -> tuple[Any, Any]:
-        import optimistix  # slow to import
-
-        def function(parameters: Array, args: None) -> tuple[Array, None]:
-            value = loss(parameters)[0]
-            return jnp.where(jnp.isnan(value), jnp.inf, value), None
-
-        return optimistix.NelderMead(rtol=0.0, atol=0.0), function
-
-    def start(self, loss: Loss, parameters: Array) -> Any:
-        solver, function = self._parts(loss)
-        scalar = jax.ShapeDtypeStruct((), parameters.dtype)
-        state = solver.init(function, parameters, None, {}, scalar, None, frozenset())
-        return like(state, state)
-
-    def step(self, loss: Loss, point: Point, memory: Any, first: Array) -> Move:
-        solver, function = self._parts(loss)
-        memory = select(first, self.start(loss, point.parameters), memory)
-        best, state, _ = solver.step(function, point.parameters, None, {}, memory, frozenset())
-        state = like(state, memory)
-        new = evaluate(loss, select(first, point.parameters, best))
-        shrunk = first | (state.stats.n_shrink > memory.stats.n_shrink)
-        count = 3 + jnp.where(shrunk, jnp.int32(len(best) + 1), 0)
-        spread = jnp.abs(state.simplex - best[None]).max()
-        return Move(new, state, Evaluations(count, 1), jnp.abs(new.gradient).max(), spread, jnp.ptp(state.f_simplex))

@@ -1,0 +1,119 @@
+"""The work of the triangular benchmarks, done by TransportMaps 3.2.0 with its fastest monotone form, a square."""
+
+import logging
+
+import numpy as np
+from scipy.special import ndtr
+
+from benchmarks.chain import chain
+
+
+def _library():
+    import TransportMaps
+
+    TransportMaps.setLogLevel(logging.ERROR)
+    return TransportMaps
+
+
+def _total_degree(dim, degree):
+    return _library().Maps.assemble_IsotropicIntegratedSquaredTriangularTransportMap(dim, degree, "total")
+
+
+def _pullback(T, base):
+    from TransportMaps.TransportMapDistributions import PullBackParametricTransportMapDistribution
+
+    return PullBackParametricTransportMapDistribution(T, base)
+
+
+def _normal(dim):
+    from TransportMaps.Distributions import StandardNormalDistribution
+
+    return StandardNormalDistribution(dim)
+
+
+def evaluation(work, dim, degree, n):
+    rng = np.random.default_rng(0)
+    T, x = _total_degree(dim, degree), rng.normal(size=(n, dim))
+    T.coeffs = T.get_identity_coeffs() + 0.01 * rng.normal(size=T.n_coeffs)
+    if work == "forward":
+        return lambda: (T.evaluate(x), T.log_det_grad_x(x))
+    if work == "inverse":
+        return lambda: T.inverse(x)
+    law = _pullback(T, _normal(dim))
+    return lambda: (law.log_pdf(x).mean(), law.grad_a_log_pdf(x).mean(axis=0))
+
+
+def fit_chain(dim, degree, n):
+    from TransportMaps.Distributions import DistributionFromSamples
+
+    x = chain(0, n, dim)[0]
+    T = _total_degree(dim, degree)
+    law = _pullback(T, _normal(dim))
+
+    def fit():
+        start = T.get_identity_coeffs()
+        law.minimize_kl_divergence(DistributionFromSamples(x), qtype=0, qparams=n, x0=start, tol=1e-4, ders=1, maxit=2000)
+
+    test, log_density = chain(1, 20_000, dim)
+    return fit, lambda _: np.mean(log_density - law.log_pdf(test))
+
+
+def fit_bod(terms, derivatives):
+    """The tutorial's fit, with these terms of a tmjax map, by BFGS (1 derivative) or Newton-CG (2)."""
+    library = _library()
+    from SpectralToolbox import Spectral1D
+    from TransportMaps.Maps import Functionals
+
+    def span(k, part, basis):
+        indices = [term.multi_index for term in terms if term[:2] == (k, part)]
+        return Functionals.LinearSpanTensorizedParametricFunctional([basis() for _ in range(k + 1)], spantype="midx", multi_idxs=indices)
+
+    components = [
+        Functionals.IntegratedSquaredParametricMonotoneFunctional(
+            span(k, "offset", Spectral1D.HermiteProbabilistsPolynomial),
+            span(k, "slope", Spectral1D.ConstantExtendedHermiteProbabilistsFunction),
+        )
+        for k in range(4)
+    ]
+    T = library.Maps.IntegratedSquaredParametricTriangularComponentwiseTransportMap(
+        active_vars=[list(range(k + 1)) for k in range(4)], approx_list=components
+    )
+    law = _pullback(T, _bod_joint(library))
+
+    def fit():
+        options = {"regularization": {"type": "L2", "alpha": 0.01}, "tol": 1e-6, "ders": derivatives, "maxit": 2000}
+        return law.minimize_kl_divergence(_normal(4), qtype=3, qparams=[7] * 4, x0=T.get_identity_coeffs(), **options)
+
+    return fit, lambda log: log["fval"]
+
+
+def _bod_joint(library):
+    """Two observations and two parameters, with derivatives written out."""
+    days = np.array([1.0, 2.0])
+
+    def parts(x):
+        theta = x[:, 2:]
+        density = np.exp(-(theta**2) / 2) / np.sqrt(2 * np.pi)
+        a, da = 0.4 + 0.8 * ndtr(theta[:, :1]), 0.8 * density[:, :1]
+        decay, db = np.exp(-(0.01 + 0.3 * ndtr(theta[:, 1:])) * days), 0.3 * density[:, 1:] * days
+        misfit = x[:, :2] - a * (1 - decay)
+        first = np.concatenate([np.broadcast_to(np.eye(2), (len(x), 2, 2)), -np.stack([da * (1 - decay), a * decay * db], 2)], 2)
+        mixed = -da * decay * db
+        second = [[theta[:, :1] * da * (1 - decay), mixed], [mixed, a * decay * db * (db + theta[:, 1:])]]
+        return misfit, first, np.array(second)
+
+    class Joint(library.Distributions.Distribution):
+        def log_pdf(self, x, *args, **kwargs):
+            return -(parts(x)[0] ** 2).sum(1) / 2e-3 - (x[:, 2:] ** 2).sum(1) / 2
+
+        def grad_x_log_pdf(self, x, *args, **kwargs):
+            misfit, first, _ = parts(x)
+            return -np.einsum("nt,nti->ni", misfit, first) / 1e-3 - x * [0, 0, 1, 1]
+
+        def hess_x_log_pdf(self, x, *args, **kwargs):
+            misfit, first, second = parts(x)
+            hessian = np.einsum("nti,ntj->nij", first, first)
+            hessian[:, 2:, 2:] += np.einsum("nt,ijnt->nij", misfit, second)
+            return -hessian / 1e-3 - np.diag([0, 0, 1, 1])
+
+    return Joint(4)

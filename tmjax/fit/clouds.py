@@ -1,0 +1,130 @@
+"""The ways to give a point cloud to `fit_monge`, each made into a source of batches for compiled code."""
+
+import abc
+import inspect
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import as_real, as_rows, check_finite
+from tmjax.core.module import Module
+from tmjax.core.tracing import trace
+
+_BUFFER_BYTES = 2**24
+_MOST_BUFFERED = 128
+
+
+class Batches(Module):
+    """A source of batches ``(batch, dim)``, all of one shape."""
+
+    @abc.abstractmethod
+    def __call__(self, key: Array, row: Array) -> Array:
+        """The batch for a row of the history."""
+
+
+class Rows(Batches):
+    """Rows drawn from an array, with replacement; or all of them, if they are no more than a batch."""
+
+    points: Array
+    size: int = eqx.field(static=True)
+
+    def __call__(self, key: Array, row: Array) -> Array:
+        if len(self.points) <= self.size:
+            return self.points
+        return self.points[jax.random.randint(key, (self.size,), 0, len(self.points), jnp.int32)]
+
+
+class Draws(Batches):
+    """A function of a key."""
+
+    function: Callable[[Array], Array]
+
+    def __call__(self, key: Array, row: Array) -> Array:
+        return self.function(key)
+
+
+class Buffer(Batches):
+    """The batches that an iterator gave for the rows from `first` on."""
+
+    batches: Any
+    first: Any
+
+    def __call__(self, key: Array, row: Array) -> Array:
+        return self.batches[row - self.first]
+
+
+class Stream:
+    """Reads an iterator many batches at a time. When it cannot go on, `fault` says why."""
+
+    def __init__(self, iterator: Iterator[Any], dtype: Any, name: str) -> None:
+        if (first := next(iterator, None)) is None:
+            raise ValueError(f"The {name} iterator is empty. Pass a new one.")
+        self.batch = _as_cloud(first, name).astype(dtype)
+        check_finite(self.batch, f"The first {name} batch")
+        self.iterator, self.name = chain([first], iterator), name
+        self.capacity = int(np.clip(_BUFFER_BYTES // self.batch.nbytes, 1, _MOST_BUFFERED))
+        self.fault: str | None = None
+
+    def peek(self) -> Buffer:
+        """The first batch, without using it up."""
+        return Buffer(self.batch[None], np.int32(0))
+
+    def read(self, start: int, stop: int) -> tuple[Buffer, int]:
+        """The batches for these rows, and the row at which they end."""
+        batches, row = np.zeros((self.capacity, *self.batch.shape), self.batch.dtype), start
+        while row < stop and not self.fault:
+            if (batch := next(self.iterator, None)) is None:
+                self.fault = f"the {self.name} iterator ran out after {row} batches. Make it endless, or lower steps"
+            elif self.batch.shape not in (shape := np.shape(batch), (*shape, 1)):
+                self.fault = (
+                    f"{self.name} batch {row} has shape {shape}, but the first had {self.batch.shape}. "
+                    "Give every batch one shape, for example by dropping the last of each epoch"
+                )
+            else:
+                batches[row - start], row = np.reshape(batch, self.batch.shape), row + 1
+        return Buffer(batches, np.int32(start)), row
+
+
+def as_batches(cloud: Any, key: Array, size: int, dtype: Any, name: str) -> Batches | Stream:
+    """Batches from an array, a distribution, a function of a key or of a key and a size, or an iterator."""
+    if isinstance(cloud, Iterator):
+        return Stream(cloud, dtype, name)
+    if not (callable(cloud) or hasattr(cloud, "log_prob")):
+        return Rows(as_points_of(cloud, dtype, name), size)
+
+    def draw(key: Array) -> Array:
+        if hasattr(cloud, "log_prob"):
+            points = cloud.sample(key, (size,))
+        elif _needs_size(cloud):
+            points = cloud(key, size)
+        else:
+            points = cloud(key)
+        return jnp.asarray(_as_cloud(points, f"What {name} returns"), dtype)
+
+    return Draws(trace(draw, key, name=name))
+
+
+def as_points_of(cloud: Any, dtype: Any, name: str) -> Array:
+    """A whole cloud, checked."""
+    points = _as_cloud(cloud, name)
+    check_finite(points, name)
+    return jnp.asarray(points, dtype)
+
+
+def _as_cloud(points: Any, name: str) -> Any:
+    points = as_real(points, name)
+    return as_rows(points[:, None] if points.ndim == 1 else points, None, name)
+
+
+def _needs_size(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind("key")
+    except TypeError:
+        return True
+    return False

@@ -1,0 +1,253 @@
+"""The Sinkhorn divergence, the Monge gap, and the entropic plan itself."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.scipy.special import xlogy
+
+from tmjax.core.algebra import dot, matmul
+from tmjax.core.arrays import (
+    as_count,
+    as_rows,
+    as_weights,
+    cast,
+    check_finite,
+    check_non_negative,
+    common_dtype,
+    is_traced,
+)
+from tmjax.core.jit import jit, jit_static
+from tmjax.core.module import Module
+from tmjax.core.warnings import ConvergenceWarning
+from tmjax.ot.costs import as_cost
+from tmjax.ot.envelope import optimal_cost
+from tmjax.ot.kernel import Problem, entries
+from tmjax.ot.solver import Convergence, Solution, solve, solve_symmetric
+
+RELATIVE_EPSILON = 0.05
+MAX_STEPS = 20_000
+MAX_EXACT = 4096
+"""The most points for an exact solve, which stores the cost matrix and takes cubic time."""
+
+
+class Transport(Module):
+    """The solution of an entropic transport problem.
+
+    Attributes:
+        value: the minimum over plans P of <P, C> + epsilon KL(P | a b^T).
+        f, g: the potentials. The plan is ``a[i] b[j] exp((f[i] + g[j] - C[i, j]) / epsilon)``.
+        converged: whether `error` came within tolerance.
+        steps: the number of Sinkhorn iterations.
+        error: the L1 distance of the plan's column sums from b. Its row sums are a.
+    """
+
+    value: Array
+    f: Array
+    g: Array
+    converged: Array
+    steps: Array
+    error: Array
+    problem: Problem
+    solution: Solution
+
+    @property
+    def epsilon(self) -> Array:
+        return self.problem.epsilon
+
+    @property
+    def plan(self) -> Array:
+        """The ``(n, m)`` plan, made when it is asked for."""
+        return _plan(self.problem, self.solution)
+
+
+def sinkhorn(
+    x: Any,
+    y: Any,
+    *,
+    epsilon: Any = None,
+    relative_epsilon: Any = None,
+    cost: Any = "sqeuclidean",
+    x_weights: Any = None,
+    y_weights: Any = None,
+    tol: Any = None,
+    max_steps: int = MAX_STEPS,
+    block_size: int | None = None,
+) -> Transport:
+    """Solve the entropic transport problem between two clouds. Gradients pass through `value` alone.
+
+    Args:
+        x, y: clouds ``(n, dim)`` and ``(m, dim)``.
+        epsilon: the strength of the entropy, in the units of the cost.
+        relative_epsilon: or that as a fraction of the mean cost between the clouds. The default is 0.05.
+        cost: ``"sqeuclidean"``, ``"euclidean"``, a `PNorm`, or a function of two points.
+        x_weights, y_weights: non-negative, of any sum. By default they are equal.
+        tol: the L1 error of the marginals at which to stop: by default 1e-4 in float32 and 1e-7 in float64.
+        max_steps: the most iterations.
+        block_size: work on this many rows at a time, and store no matrix. By default one of up to 512 MiB is stored.
+    """
+    problem, relative, exact = _problem(
+        x, y, x_weights, y_weights, epsilon, relative_epsilon, cost, tol, max_steps, block_size
+    )
+    if exact:
+        raise ValueError("sinkhorn needs a positive epsilon. Only monge_gap and sinkhorn_divergence take epsilon=0.")
+    transport = _transport(problem, relative)
+    _warn_unless_converged(transport, "sinkhorn")
+    return transport
+
+
+def sinkhorn_divergence(
+    x: Any,
+    y: Any,
+    *,
+    epsilon: Any = None,
+    relative_epsilon: Any = None,
+    cost: Any = "sqeuclidean",
+    x_weights: Any = None,
+    y_weights: Any = None,
+    tol: Any = None,
+    max_steps: int = MAX_STEPS,
+    block_size: int | None = None,
+    return_info: bool = False,
+) -> Any:
+    """W(x, y) - W(x, x) / 2 - W(y, y) / 2, where W is the `value` of `sinkhorn` (Feydy et al., 2019).
+
+    The arguments are those of `sinkhorn`. With `return_info`, it also returns a `Convergence`; without, an eager call
+    that did not converge warns. ``epsilon=0`` gives the exact cost, for unweighted clouds of one size.
+    """
+    problem = _problem(x, y, x_weights, y_weights, epsilon, relative_epsilon, cost, tol, max_steps, block_size)
+    return _answer(*divergence(*problem), return_info, "sinkhorn_divergence")
+
+
+def monge_gap(
+    x: Any,
+    Tx: Any,
+    *,
+    epsilon: Any = None,
+    relative_epsilon: Any = None,
+    cost: Any = "sqeuclidean",
+    weights: Any = None,
+    tol: Any = None,
+    max_steps: int = MAX_STEPS,
+    block_size: int | None = None,
+    return_info: bool = False,
+) -> Any:
+    """How much more it costs to move each x to its Tx than by the best plan (Uscidda and Cuturi, 2023).
+
+        mean of c(x_i, Tx_i) - the minimum over plans P of [<P, C> + epsilon sum of P log P]
+
+    It is at least epsilon log n. With ``epsilon=0`` it is exact, for unweighted points, and 0 for an optimal map.
+    The other arguments are those of `sinkhorn_divergence`.
+    """
+    x, Tx = as_rows(x, None, "x"), as_rows(Tx, None, "Tx")
+    if x.shape != Tx.shape:
+        raise ValueError(f"x has shape {x.shape} and Tx {Tx.shape}, but row i of Tx must be the image of row i of x.")
+    problem = _problem(x, Tx, weights, weights, epsilon, relative_epsilon, cost, tol, max_steps, block_size)
+    return _answer(*gap(*problem), return_info, "monge_gap")
+
+
+@jit_static(1, 2)
+def divergence(problem: Problem, relative: bool = False, exact: bool = False) -> tuple[Array, Convergence]:
+    """`sinkhorn_divergence`, after its checks."""
+    problem, shift = _prepared(problem, relative)
+    value, convergence = _minimum(problem, exact, solve)
+    if not (exact and problem.cost.is_distance):
+        for own in (replace(problem, y=problem.x, b=problem.a), replace(problem, x=problem.y, a=problem.b)):
+            bias, more = _minimum(own, exact, solve_symmetric if problem.cost.is_distance else solve)
+            value, convergence = value - bias / 2, convergence.also(more)
+    return value + dot(shift, shift), convergence
+
+
+@jit_static(1, 2)
+def gap(problem: Problem, relative: bool = False, exact: bool = False) -> tuple[Array, Convergence]:
+    """`monge_gap`, after its checks."""
+    problem, _ = _prepared(problem, relative)
+    best, convergence = _minimum(problem, exact, solve)
+    entropy = -xlogy(problem.a, jnp.where(problem.a > 0, problem.a, 1)).sum()
+    return dot(problem.a, problem.cost.paired(problem.x, problem.y)) - best + 2 * problem.epsilon * entropy, convergence
+
+
+def _problem(
+    x: Any, y: Any, a: Any, b: Any, epsilon: Any, relative: Any, cost: Any, tol: Any, max_steps: int, block_size: Any
+) -> tuple[Problem, bool, bool]:
+    """Check a user's problem, and say whether its epsilon is relative, and whether it is 0."""
+    x = as_rows(x, None, "x")
+    y = as_rows(y, x.shape[1], "y")
+    check_finite(x, "x")
+    check_finite(y, "y")
+    if epsilon is not None and relative is not None:
+        raise ValueError("Give epsilon or relative_epsilon, not both.")
+    strength = epsilon if epsilon is not None else RELATIVE_EPSILON if relative is None else relative
+    check_non_negative(strength, "epsilon")
+    exact = not is_traced(strength) and bool(strength == 0)
+    if exact and not (a is None and b is None and len(x) == len(y) <= MAX_EXACT):
+        raise ValueError(f"epsilon=0 needs unweighted clouds of one size, at most {MAX_EXACT:,}. Use a small epsilon.")
+    dtype = common_dtype((x, y))
+    tol = (1e-7 if dtype == np.float64 else 1e-4) if tol is None else tol
+    check_non_negative(tol, "tol")
+    a, b = as_weights(a, len(x), "x_weights"), as_weights(b, len(y), "y_weights")
+    numbers = [n if is_traced(n) else np.asarray(n, dtype) for n in (a, b, strength, tol)]
+    steps = np.int32(as_count(max_steps, "max_steps", 1, 10**9))
+    block_size = None if block_size is None else as_count(block_size, "block_size")
+    cost = as_cost(cost, x.shape[1], dtype)
+    return Problem(x, y, *numbers[:2], cost, *numbers[2:], steps, block_size), epsilon is None, exact
+
+
+def _prepared(problem: Problem, relative: bool) -> tuple[Problem, Array]:
+    """The problem in one dtype, with an absolute epsilon and the clouds of `Cost.separate`; and their shift."""
+    dtype, cost = common_dtype((problem.x, problem.y)), problem.cost
+    x, y, a, b = cast((problem.x, problem.y, problem.a, problem.b), dtype)
+    epsilon, tol = jnp.asarray(problem.epsilon, dtype), jnp.asarray(problem.tol, dtype)
+    if relative:
+        mean = jnp.abs(cost.mean(x, y, a, b))
+        epsilon = epsilon * jnp.where(mean == 0, jnp.finfo(dtype).eps, mean)
+    x, y, shift = cost.separate(x, y, a, b)
+    return replace(problem, x=x, y=y, a=a, b=b, epsilon=epsilon, tol=tol), shift
+
+
+def _minimum(problem: Problem, exact: bool, solver: Any) -> tuple[Array, Convergence]:
+    if not exact:
+        value, solution = optimal_cost(problem, solver)
+        return value, solution.convergence(problem)
+    costs = jax.lax.stop_gradient(problem.cost.matrix(problem.x, problem.y))
+    finite = jnp.isfinite(costs).all()
+    rows, columns = optax.assignment.hungarian_algorithm(jnp.where(finite, costs, 0))
+    value = problem.cost.paired(problem.x[rows], problem.y[columns]).mean()
+    return value, Convergence(finite, jnp.int32(0), jnp.zeros_like(value))
+
+
+@jit_static(1)
+def _transport(problem: Problem, relative: bool) -> Transport:
+    problem, shift = _prepared(problem, relative)
+    value, solution = optimal_cost(problem, solve)
+    f, g = solution.potentials()
+    f, g = f + 2 * matmul(problem.x, shift) + dot(shift, shift), g - 2 * matmul(problem.y, shift)
+    solution = solution._replace(kernel=solution.kernel._replace(matrix=None))
+    return Transport(
+        value + dot(shift, shift), *jax.lax.stop_gradient((f, g, *solution.convergence(problem), problem, solution))
+    )
+
+
+@jit
+def _plan(problem: Problem, solution: Solution) -> Array:
+    p, q = solution.scalings(problem)
+    return p[:, None] * entries(problem.costs(problem.x), *solution.kernel[:3]) * q[None]
+
+
+def _answer(value: Array, convergence: Convergence, return_info: bool, caller: str) -> Any:
+    if return_info:
+        return value, convergence
+    _warn_unless_converged(convergence, caller, stacklevel=4)
+    return value
+
+
+def _warn_unless_converged(result: Any, caller: str, stacklevel: int = 3) -> None:
+    if not is_traced(result.converged) and not result.converged:
+        advice = "Raise epsilon, tol or max_steps; and check that every cost is finite."
+        message = f"{caller} did not converge in {result.steps} steps, so its value is not accurate. {advice}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)

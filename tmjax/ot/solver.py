@@ -1,0 +1,165 @@
+"""Sinkhorn's algorithm, for the minimum over plans P of <P, C> + epsilon KL(P | a b^T).
+
+It iterates on scalings of a kernel matrix, which takes matrix-vector products and no exponentials. When the scalings
+grow they are folded into the potentials and the kernel is built again, which keeps float32 in range. A small epsilon
+is approached from a larger one, and Anderson acceleration cuts the iterations by a factor of 5 to 20.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tmjax.core.algebra import dot, matmul
+from tmjax.core.chunks import accumulate
+from tmjax.ot.kernel import Kernel, Problem
+
+_MEMORY = 8  # Anderson acceleration's
+_LONGEST_LEAP = 4.0  # the most that acceleration may add to a log-scaling in one step
+_LARGEST_LOG_SCALING = 14.0
+_FIRST_EPSILON = 1 / 80  # of the spread of the costs
+_COOLING = 4.0
+_ROUGH_TOL = 0.03  # for an epsilon that is not yet the last
+
+
+class Convergence(NamedTuple):
+    """How a solve went: whether the L1 `error` of the plan's marginals came within tolerance, and in how many steps."""
+
+    converged: Array
+    steps: Array
+    error: Array
+
+    def also(self, other: "Convergence") -> "Convergence":
+        """The account of two solves."""
+        return Convergence(
+            self.converged & other.converged, self.steps + other.steps, jnp.maximum(self.error, other.error)
+        )
+
+
+class Solution(NamedTuple):
+    """The plan is ``a[i] exp(log_u[i]) K[i, j] b[j] exp(log_v[j])``."""
+
+    kernel: Kernel
+    log_u: Array
+    log_v: Array
+    steps: Array
+    error: Array
+
+    def potentials(self) -> tuple[Array, Array]:
+        f, g, epsilon, _ = self.kernel
+        return f + epsilon * self.log_u, g + epsilon * self.log_v
+
+    def scalings(self, problem: Problem) -> tuple[Array, Array]:
+        """p and q such that the plan is ``p[i] K[i, j] q[j]``."""
+        return problem.a * jnp.exp(self.log_u), problem.b * jnp.exp(self.log_v)
+
+    def convergence(self, problem: Problem) -> Convergence:
+        return Convergence(
+            (self.error <= problem.tol) & (self.kernel.epsilon == problem.epsilon), self.steps, self.error
+        )
+
+
+class _Iteration(NamedTuple):
+    """`log_v` is the last scaling that raised the dual objective; its plain update would add `residual`."""
+
+    trial: Array
+    log_u: Array
+    log_v: Array
+    residual: Array
+    directions: Array
+    objective: Array
+    error: Array
+    steps: Array
+    in_range: Array
+
+
+def solve(problem: Problem) -> Solution:
+    """Solve a problem."""
+
+    def columns(rows: tuple[Array, ...]) -> tuple[Array, Array]:
+        costs, a = problem.costs(rows[0]), rows[1]
+        return matmul(a, costs), jnp.where(a[:, None] > 0, costs, jnp.inf).min(axis=0)
+
+    means, lowest = accumulate(columns, problem.blocks(problem.a))
+    g = lowest.min(axis=0)
+    epsilon = jnp.maximum(problem.epsilon, _FIRST_EPSILON * dot(problem.b, means - g))
+
+    def stage(last: Solution) -> Solution:
+        cooled = jnp.where(last.error <= _ROUGH_TOL, last.kernel.epsilon / _COOLING, last.kernel.epsilon)
+        kernel = Kernel.build(problem, last.potentials()[1], jnp.maximum(cooled, problem.epsilon), normalize=True)
+        end = _iterate(problem, kernel, last.steps)
+        return Solution(_to_keep(problem, kernel), end.log_u, end.log_v, end.steps, end.error)
+
+    def unfinished(last: Solution) -> Array:
+        return ~last.convergence(problem).converged & (last.steps < problem.max_steps) & ~jnp.isnan(last.error)
+
+    zeros = jnp.zeros_like(problem.a)
+    blank = jnp.zeros((1, len(zeros), len(g)), g.dtype) if problem.stores else None
+    start = Solution(_to_keep(problem, Kernel(zeros, g, epsilon, blank)), zeros, 0 * g, jnp.int32(0), epsilon * jnp.inf)
+    return jax.lax.while_loop(unfinished, stage, start)
+
+
+def _to_keep(problem: Problem, kernel: Kernel) -> Kernel:
+    """Keep a small matrix for the gradient. A large one is let go, so that only one is ever in memory."""
+    return kernel if problem.rows == len(problem.x) else kernel._replace(matrix=None)
+
+
+def _iterate(problem: Problem, kernel: Kernel, steps: Array) -> _Iteration:
+    """Iterate with one kernel, until the plan is good enough or the scalings leave their range."""
+    a, b, limits = problem.a, problem.b, jnp.finfo(problem.a.dtype)
+    tol = jnp.where(kernel.epsilon == problem.epsilon, problem.tol, _ROUGH_TOL)
+    root_b, m = jnp.sqrt(b), len(b)
+
+    def step(s: _Iteration) -> _Iteration:
+        r, c = kernel.sweep(problem, b * jnp.exp(s.trial), both=True)
+        log_u, log_v = -jnp.log(r), s.trial
+        residual = -log_v - jnp.log(jnp.maximum(c, limits.tiny))
+        objective = matmul(a, log_u) + matmul(b, log_v)
+        error = matmul(b, jnp.abs(jnp.exp(log_v) * c - 1))
+        worse = objective < s.objective - 20 * limits.eps * (1 + jnp.abs(objective))
+        fresh = worse | (s.objective == -jnp.inf)
+
+        # Each row of `directions` is a change in the weighted residual, then the change in the plain update that came
+        # with it. The first halves are kept orthonormal, so least squares needs no solve (Tang et al., 2024).
+        change = residual - s.residual
+        row = jnp.concatenate([root_b * change, log_v - s.log_v + change])
+        kept = s.directions[1:]
+        row = row - matmul(matmul(kept[:, :m], row[:m]), kept)
+        size = jnp.sqrt(matmul(row[:m], row[:m]))
+        usable = ~fresh & (size > 10 * limits.eps)
+        directions = jnp.where(usable, jnp.concatenate([kept, row[None] / jnp.where(usable, size, 1)]), 0)
+        leap = jnp.where(b > 0, -matmul(matmul(directions[:, :m], root_b * residual), directions[:, m:]), 0)
+        leap = leap / jnp.maximum(jnp.abs(leap).max() / _LONGEST_LEAP, 1)
+
+        # A leap that lowered the objective is taken back, and the plain update, which cannot, is made instead.
+        found = (log_u, log_v, residual, error)
+        log_u, log_v, residual, error = (jnp.where(worse, old, new) for old, new in zip((*s[1:4], s.error), found))
+        trial = jnp.clip(log_v + residual + leap, -4 * _LARGEST_LOG_SCALING, 4 * _LARGEST_LOG_SCALING)
+        in_range = worse | (jnp.where(b > 0, jnp.abs(log_v), 0).max() < _LARGEST_LOG_SCALING)
+        objective = jnp.where(worse, -jnp.inf, objective)
+        return _Iteration(trial, log_u, log_v, residual, directions, objective, error, s.steps + 1, in_range)
+
+    zeros, far = jnp.zeros_like(b), jnp.full((), jnp.inf, b.dtype)
+    directions = jnp.zeros((_MEMORY, 2 * m), b.dtype)
+    start = _Iteration(zeros, jnp.zeros_like(a), zeros, zeros, directions, -far, far, steps, jnp.array(True))
+    return jax.lax.while_loop(lambda s: (s.error > tol) & s.in_range & (s.steps < problem.max_steps), step, start)
+
+
+def solve_symmetric(problem: Problem) -> Solution:
+    """Solve from a cloud to itself, for a distance. The two scalings are then one, and each step gains a factor of 3."""
+    a = problem.a
+    kernel = Kernel.build(problem, jnp.zeros_like(a), problem.epsilon, normalize=False)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        log_u, _, _, steps = state
+        residual = -log_u - jnp.log(kernel.sweep(problem, a * jnp.exp(log_u), both=False)[0])
+        residual = jnp.where(a > 0, residual, 0)
+        damping = jnp.where(steps == 0, 0.5, jnp.full((), 0.6, a.dtype))
+        return log_u + damping * residual, log_u, matmul(a, jnp.abs(jnp.exp(-residual) - 1)), steps + 1
+
+    start: tuple[Array, ...] = (jnp.zeros_like(a), jnp.zeros_like(a), jnp.full((), jnp.inf, a.dtype), jnp.int32(0))
+    log_u, _, error, steps = jax.lax.while_loop(
+        lambda s: (s[2] > problem.tol) & (s[3] < problem.max_steps), step, start
+    )
+    return Solution(_to_keep(problem, kernel), log_u, log_u, steps, error)
