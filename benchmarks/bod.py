@@ -16,8 +16,12 @@ def fit(centred):
 
     def call():
         T = tm.load_xml(DESCRIPTOR)
-        penalty = {"penalty": lambda S: 0.01 * ((S.coefficients - T.coefficients) ** 2).sum()} if centred else {"l2": 0.01}
-        return tm.fit_density(T, tm.examples.bod_joint(2), tm.quadrature.gauss_hermite(4, 8), standardize=False, **penalty)
+        penalty = (
+            {"penalty": lambda S: 0.01 * ((S.coefficients - T.coefficients) ** 2).sum()} if centred else {"l2": 0.01}
+        )
+        return tm.fit_density(
+            T, tm.examples.bod_joint(2), tm.quadrature.gauss_hermite(4, 8), standardize=False, **penalty
+        )
 
     return call, lambda result: result.loss
 

@@ -10,7 +10,11 @@ import numpy as np
 
 from benchmarks.harness import header, measure, row, verdict
 
-RUNS = {"no gap": ("sqeuclidean", 0.0), "Euclidean, strength 2": ("euclidean", 2.0), "squared, strength 0.1": ("sqeuclidean", 0.1)}
+RUNS = {
+    "no gap": ("sqeuclidean", 0.0),
+    "Euclidean, strength 2": ("euclidean", 2.0),
+    "squared, strength 0.1": ("sqeuclidean", 0.1),
+}
 EPSILON, GAP_EPSILON = 0.17, 0.07
 
 
@@ -21,7 +25,9 @@ def experiment(cost):
 
     def score(T):
         x, y = tm.examples.half_moon(jax.random.key(2), 4096), tm.examples.s_curve(jax.random.key(3), 4096)
-        return tm.sinkhorn_divergence(T(x), y, epsilon=EPSILON), tm.monge_gap(x[:256], T(x[:256]), epsilon=GAP_EPSILON, cost=cost)
+        return tm.sinkhorn_divergence(T(x), y, epsilon=EPSILON), tm.monge_gap(
+            x[:256], T(x[:256]), epsilon=GAP_EPSILON, cost=cost
+        )
 
     return jax.random.key(0), tm.NeuralMap(jax.random.key(1), 2, (32, 64, 32)), score
 
@@ -52,8 +58,10 @@ def ott(cost, strength, steps):
         return fitting + strength * monge_gap_from_samples(x, mapped, cost_fn, GAP_EPSILON) if strength else fitting
 
     def step(carry, index):
-        (T, state), keys = carry, jax.random.split(jax.random.fold_in(key, index))
-        update, state = optimizer.update(jax.grad(loss)(T, tm.examples.half_moon(keys[0]), tm.examples.s_curve(keys[1])), state)
+        (T, state), keys = carry, [jax.random.fold_in(key, 2 * index + i) for i in (0, 1)]
+        update, state = optimizer.update(
+            jax.grad(loss)(T, tm.examples.half_moon(keys[0]), tm.examples.s_curve(keys[1])), state
+        )
         return (optax.apply_updates(T, update), state), None
 
     train = jax.jit(lambda T: jax.lax.scan(step, (T, optimizer.init(T)), np.arange(steps))[0][0])
@@ -73,16 +81,27 @@ def gaussians(seed, options):
     root, mean = sqrtm(a), rng.normal(size=8)
     monge = np.linalg.solve(root, np.linalg.solve(root, sqrtm(root @ b @ root)).T)
     x, T = rng.normal(size=(20_000, 8)) @ root, tm.NeuralMap(jax.random.key(seed), 8, (32, 64, 32))
-    train = lambda: tm.fit_monge(jax.random.key(0), T, tm.Normal(np.zeros(8), a), tm.Normal(mean, b), progress=False, **options).map
+    train = lambda: (
+        tm.fit_monge(jax.random.key(0), T, tm.Normal(np.zeros(8), a), tm.Normal(mean, b), progress=False, **options).map
+    )
     return train, lambda T: ((T(x) - mean - x @ monge) ** 2).sum(axis=1).mean() / np.trace(b)
 
 
 def main(steps):
-    header("run", "steps/s", "cold, s", "OTT, steps/s", "ratio; target 10", "held-out divergence", "OTT's", "gap", "OTT's")
+    header(
+        "run", "steps/s", "cold, s", "OTT, steps/s", "ratio; target 10", "held-out divergence", "OTT's", "gap", "OTT's"
+    )
     for name, run in RUNS.items():
         a, b = (measure(setup, *run, steps, x64=False, repeats=3) for setup in (ours, ott))
         scores = [float(timing.answer[i]) for i in (0, 1) for timing in (a, b)]
-        row(name, steps / a.warm, a.cold, steps / b.warm, f"{b.warm / a.warm:.1f}: {verdict(b.warm >= 10 * a.warm)}", *scores)
+        row(
+            name,
+            steps / a.warm,
+            a.cold,
+            steps / b.warm,
+            f"{b.warm / a.warm:.1f}: {verdict(b.warm >= 10 * a.warm)}",
+            *scores,
+        )
 
     header("Gaussians, seed", "error, default gap", "target 0.02", "error, no gap")
     for seed in range(2):

@@ -52,7 +52,9 @@ def fit_chain(dim, degree, n):
 
     def fit():
         start = T.get_identity_coeffs()
-        law.minimize_kl_divergence(DistributionFromSamples(x), qtype=0, qparams=n, x0=start, tol=1e-4, ders=1, maxit=2000)
+        law.minimize_kl_divergence(
+            DistributionFromSamples(x), qtype=0, qparams=n, x0=start, tol=1e-4, ders=1, maxit=2000
+        )
 
     test, log_density = chain(1, 20_000, dim)
     return fit, lambda _: np.mean(log_density - law.log_pdf(test))
@@ -66,7 +68,13 @@ def fit_bod(terms, derivatives):
 
     def span(k, part, basis):
         indices = [term.multi_index for term in terms if term[:2] == (k, part)]
-        return Functionals.LinearSpanTensorizedParametricFunctional([basis() for _ in range(k + 1)], spantype="midx", multi_idxs=indices)
+        bases = [basis() for _ in range(k + 1)]
+        lattice = Functionals.LinearSpanSemilattice(dims=k + 1)
+        vertices = {indices[0]: lattice.new_vertex()}
+        for index in sorted(indices[1:], key=sum):
+            j = int(np.flatnonzero(index)[0])
+            vertices[index] = lattice.new_vertex(edge=j, parent=vertices[(*index[:j], index[j] - 1, *index[j + 1 :])])
+        return Functionals.LinearSpanTensorizedParametricFunctional(bases, semilattice=lattice)
 
     components = [
         Functionals.IntegratedSquaredParametricMonotoneFunctional(
@@ -97,7 +105,9 @@ def _bod_joint(library):
         a, da = 0.4 + 0.8 * ndtr(theta[:, :1]), 0.8 * density[:, :1]
         decay, db = np.exp(-(0.01 + 0.3 * ndtr(theta[:, 1:])) * days), 0.3 * density[:, 1:] * days
         misfit = x[:, :2] - a * (1 - decay)
-        first = np.concatenate([np.broadcast_to(np.eye(2), (len(x), 2, 2)), -np.stack([da * (1 - decay), a * decay * db], 2)], 2)
+        first = np.concatenate(
+            [np.broadcast_to(np.eye(2), (len(x), 2, 2)), -np.stack([da * (1 - decay), a * decay * db], 2)], 2
+        )
         mixed = -da * decay * db
         second = [[theta[:, :1] * da * (1 - decay), mixed], [mixed, a * decay * db * (db + theta[:, 1:])]]
         return misfit, first, np.array(second)

@@ -43,7 +43,9 @@ def ott(logarithms, *case):
     from ott.solvers import linear
 
     x, y, epsilon = jax.device_put(clouds(*case))
-    solve = lambda x, y: linear.solve(PointCloud(x, y, epsilon=epsilon), lse_mode=logarithms, threshold=TOL, max_iterations=20_000)
+    solve = lambda x, y: linear.solve(
+        PointCloud(x, y, epsilon=epsilon), lse_mode=logarithms, threshold=TOL, max_iterations=20_000
+    )
     both = jax.jit(jax.value_and_grad(lambda x, y: solve(x, y).reg_ot_cost))
     return lambda: both(x, y), flat
 
@@ -57,7 +59,11 @@ def pot(logarithms, *case):
 
     def both():
         # POT measures the error in the 2-norm, which is about the L1 error over the root of n.
-        options = {"method": "sinkhorn_log" if logarithms else "sinkhorn", "stopThr": TOL / len(x) ** 0.5, "numItermax": 20_000}
+        options = {
+            "method": "sinkhorn_log" if logarithms else "sinkhorn",
+            "stopThr": TOL / len(x) ** 0.5,
+            "numItermax": 20_000,
+        }
         plan, log = ot.sinkhorn(a, a, ot.dist(x, y), epsilon, log=True, **options)
         potentials = log["log_u"] + log["log_v"] if logarithms else np.log(log["u"]) + np.log(log["v"])
         return epsilon * (potentials.mean() + 2 * np.log(len(x))), 2 * (a[:, None] * x - plan @ y)

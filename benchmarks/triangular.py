@@ -43,7 +43,11 @@ def evaluation(work, dim, degree, n, band=None):
     T = T.with_coefficients(np.asarray(T.coefficients) + 0.01 * rng.normal(size=T.coefficients.shape))
     x = jax.device_put(rng.normal(size=(n, dim)))
     gradient = jax.jit(jax.value_and_grad(tm.sample_loss))
-    return {"forward": lambda: T.forward_and_log_det(x), "inverse": lambda: T.inverse(x), "gradient": lambda: gradient(T, x)}[work]
+    return {
+        "forward": lambda: T.forward_and_log_det(x),
+        "inverse": lambda: T.inverse(x),
+        "gradient": lambda: gradient(T, x),
+    }[work]
 
 
 def fit_chain(dim, degree, n):
@@ -57,7 +61,16 @@ def fit_chain(dim, degree, n):
 def main(with_peer):
     scale = measure(yardstick, repeats=7).warm / 0.037
     print(f"Yardstick: {37 * scale:.1f} ms")
-    header("work", "dim, degree, points", "warm, ms", "cold, s", "peak, MB", "target, ms", "x MParT, scaled", "x TransportMaps")
+    header(
+        "work",
+        "dim, degree, points",
+        "warm, ms",
+        "cold, s",
+        "peak, MB",
+        "target, ms",
+        "x MParT, scaled",
+        "x TransportMaps",
+    )
     divergences = []
     for work, dim, degree, n, mpart, target, few in ROWS:
         name, args = ("fit_chain", (dim, degree)) if work == "fit" else ("evaluation", (work, dim, degree))

@@ -34,7 +34,18 @@ def test_gap_picks_the_monge_map_between_gaussians():
     start, options = tm.Affine(np.zeros(2), [[0.5, -0.8], [0.8, 0.5]]), {"steps": 600, "batch_size": 128}
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 600))
     errors = [
-        np.abs(tm.fit_monge(KEY, start, tm.Normal([0, 0], a), tm.Normal([3, 1], b), strength=strength, optimizer=optimizer, **options).map.matrix - monge).max()
+        np.abs(
+            tm.fit_monge(
+                KEY,
+                start,
+                tm.Normal([0, 0], a),
+                tm.Normal([3, 1], b),
+                strength=strength,
+                optimizer=optimizer,
+                **options,
+            ).map.matrix
+            - monge
+        ).max()
         for strength in (0.3, 0)
     ]
     assert errors[0] < 0.06 and errors[1] > 0.3
@@ -71,7 +82,9 @@ def test_training_goes_on_as_if_unbroken():
 def test_any_module_and_any_fitting_loss(float32):
     model = eqx.nn.MLP(2, 3, 8, 1, key=KEY)
     match_means = lambda mapped, y: ((mapped.mean(0) - y.mean(0)) ** 2).sum()
-    fit = tm.fit_monge(KEY, model, X, np.ones((5, 3)), fitting_loss=match_means, strength=0, optimizer=optax.adam(0.02), steps=300)
+    fit = tm.fit_monge(
+        KEY, model, X, np.ones((5, 3)), fitting_loss=match_means, strength=0, optimizer=optax.adam(0.02), steps=300
+    )
     assert isinstance(fit.map, eqx.nn.MLP) and (fit.history.training.iterations == 0).all()
     assert_allclose(jax.vmap(fit.map)(X).mean(0), 1, atol=1e-3)
 
@@ -101,7 +114,11 @@ def test_divergence_keeps_the_last_good_map():
 
 @pytest.mark.parametrize(
     ("source", "target", "message"),
-    [(X, np.ones((9, 3)), "dimension 2 and the target 3"), (np.eye(3), np.eye(3), "T has dimension 2"), (X, Y * np.nan, "target must be finite")],
+    [
+        (X, np.ones((9, 3)), "dimension 2 and the target 3"),
+        (np.eye(3), np.eye(3), "T has dimension 2"),
+        (X, Y * np.nan, "target must be finite"),
+    ],
 )
 def test_bad_input(source, target, message):
     with pytest.raises(ValueError, match=message):

@@ -59,7 +59,9 @@ def test_sparsity():
 
 def test_transport_and_training():
     x = banana_samples(20)
-    fit = tm.fit_monge(jax.random.key(0), tm.Affine([0, 0], 1), x, x + 1, steps=10, strength=0, validation=(x, x), validate_every=5)
+    fit = tm.fit_monge(
+        jax.random.key(0), tm.Affine([0, 0], 1), x, x + 1, steps=10, strength=0, validation=(x, x), validate_every=5
+    )
     arrows = tm.plot.transport(fit.map, x, x + 1, arrows=5).collections[0]
     assert_allclose(np.column_stack([arrows.U, arrows.V]), (fit.map(x) - x)[:5])
     assert tm.plot.training(fit).lines[1].get_xdata().tolist() == [5, 10]

@@ -81,7 +81,9 @@ def test_values_and_gradients_match_ott(name, peer):
 
     pairs = [(lambda y: tm.monge_gap(x, y, epsilon=0.3, cost=name), their_gap)]
     if name == "sqeuclidean":  # OTT's Euclidean gradient is NaN at distance 0.
-        theirs = lambda y: sinkhorn_divergence(pointcloud.PointCloud, x, y, a=a, b=b, solve_kwargs={"threshold": 1e-10}, **options)[0]
+        theirs = lambda y: sinkhorn_divergence(
+            pointcloud.PointCloud, x, y, a=a, b=b, solve_kwargs={"threshold": 1e-10}, **options
+        )[0]
         pairs.append((lambda y: tm.sinkhorn_divergence(x, y, epsilon=0.3, x_weights=a, y_weights=b), theirs))
     for pair in pairs:
         found, expected = (np.concatenate(jax.jit(jax.value_and_grad(f))(y), axis=None) for f in pair)

@@ -37,7 +37,9 @@ def main() -> None:
 
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)
-    tm.plot.contours(target, fit.distribution.sample(jax.random.key(0), 1000), labels=[r"$\theta_1$", r"$\theta_2$"], ax=left)
+    tm.plot.contours(
+        target, fit.distribution.sample(jax.random.key(0), 1000), labels=[r"$\theta_1$", r"$\theta_2$"], ax=left
+    )
     tm.plot.contours(tm.pullback(fit.map, target), labels=["$z_1$", "$z_2$"], ax=right)
     left.set_title("The posterior, and samples from the map")
     right.set(title="Its pullback, ideally standard normal", aspect="equal")

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import erfinv, ndtr
 from jax.scipy.stats import norm
 
 from tmjax.core.arrays import as_count, as_points, as_real, check_key
@@ -78,7 +78,7 @@ def _curve(key: Array, n: int) -> tuple[Array, Array]:
     """Uniform places along a curve, and the noise to add there."""
     check_key(key)
     uniform = jax.random.uniform(key, (as_count(n, "n"), 3), minval=1e-7)
-    return uniform[:, 0], 0.05 * ndtri(uniform[:, 1:])
+    return uniform[:, 0], 0.05 * math.sqrt(2) * erfinv(2 * uniform[:, 1:] - 1)
 
 
 def _turned(points: Array, angle: float, shift: tuple[float, float]) -> Array:

@@ -10,9 +10,14 @@ from jax import Array
 Tree = TypeVar("Tree")
 
 
+def full_precision() -> str | None:
+    """The `precision` of an accurate product. On a CPU that is the default, and asking for it can cost the fast path."""
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
 def matmul(a: Array, b: Array) -> Array:
     """``a @ b``."""
-    return jnp.matmul(a, b, precision="highest")
+    return jnp.matmul(a, b, precision=full_precision())
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -20,7 +25,7 @@ def inner(a: Array, b: Array) -> Array:
     if a.shape[:-2] == (1,):
         return inner(a[0], b[0])[None]
     batch = tuple(range(a.ndim - 2))
-    return jax.lax.dot_general(a, b, (((a.ndim - 1,), (a.ndim - 1,)), (batch, batch)), precision="highest")
+    return jax.lax.dot_general(a, b, (((a.ndim - 1,), (a.ndim - 1,)), (batch, batch)), precision=full_precision())
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -97,8 +97,17 @@ def as_count(value: Any, name: str, minimum: int = 1, maximum: float = np.inf) -
 
 def check_non_negative(value: Any, name: str) -> None:
     """Raise unless `value` is one finite number that is 0 or more, as far as that is known."""
-    if np.ndim(value) != 0 or not (is_traced(value) or 0 <= value < np.inf):
+    if np.ndim(value) != 0 or not (is_traced(value) or 0 <= np.asarray(value) < np.inf):
         raise ValueError(f"{name} must be one finite number, 0 or more, but is {value!r}.")
+
+
+def is_zero(value: Any) -> bool:
+    """Whether `value` is a number that is known to be 0."""
+    return (
+        isinstance(value, numbers.Real | np.ndarray | jax.Array)
+        and not is_traced(value)
+        and not np.asarray(value).any()
+    )
 
 
 def check_key(key: Any) -> None:

@@ -127,7 +127,7 @@ def as_minibatches(points: Array, weights: Array, batch_size: int | None, key: A
     if batch_size is None:
         return None
     require_key(key, "batch_size")
-    if not is_traced(weights) and np.min(weights) < 0:
+    if not is_traced(weights) and np.asarray(weights).min() < 0:
         raise ValueError("batch_size draws nodes by their weights, but this rule has negative ones. Use another rule.")
     equal = np.full(as_count(batch_size, "batch_size"), 1 / batch_size, points.dtype)
     cumulative = jnp.cumsum(jnp.where(weights < 0, jnp.nan, weights))

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import cast, common_dtype, is_traced
-from tmjax.core.jit import jit
+from tmjax.core.jit import is_eager
 from tmjax.core.tracing import trace
 from tmjax.distributions import Distribution, LogDensity, StandardNormal, as_distribution, trace_density
 from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_template, require_key, solve
-from tmjax.fit.locate import locate
+from tmjax.fit.locate import Energy, locate
 from tmjax.fit.losses import reference_nodes
 from tmjax.fit.minimize import Control, Settings
 from tmjax.fit.standardize import Standardized, moment_match, split_core
@@ -90,22 +90,14 @@ def fit_density(
     return fit
 
 
-@jit
 def _with_stages(T: Map, target: Any, nodes: Array, weights: Array, reference: Distribution) -> Standardized:
     head, _, tail = split_core(T)
-    nodes, before = Compose(*head)(nodes) if head else nodes, None
+    before = None
     if head or not isinstance(reference, StandardNormal):
-        before = Inverse(moment_match(nodes, weights, T.is_dense))
-        nodes = before(nodes)
-
-    target, nodes, weights, tail = jax.lax.stop_gradient((target, nodes, weights, tail))
-
-    def pulled(x: Array) -> Array:
-        y, log_det = Compose(*tail).push(x) if tail else (x, 0)
-        return jax.vmap(target)(y) + log_det
-
-    width = max([8 * T.dim, *(layer.width for layer in tail)])
-    return Standardized(T, before, locate(pulled, nodes, weights, T.is_dense, width))
+        before = Inverse(moment_match(Compose(*head)(nodes) if head else nodes, weights, T.is_dense))
+    energy = Energy(target, Compose(*tail) if tail else None)
+    energy = energy if is_eager() else jax.lax.stop_gradient(energy)
+    return Standardized(T, before, locate(energy, T.dim, nodes.dtype, T.is_dense))
 
 
 def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:

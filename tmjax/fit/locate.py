@@ -1,144 +1,134 @@
 """Finding where a target density is, and how wide: the affine stage of a density fit.
 
-The target may be millions of its own widths from the origin, with very different widths along each axis. An ordinary
-optimiser then falls into the nearest curved valley and crawls. So this is Gaussian variational inference by natural
-gradients, which no choice of units affects, on the target to the power 1 / temperature. The temperature rises while
-the optimum looks more than a couple of standard deviations away, which keeps valleys wide, and then falls to 1.
+This is Gaussian variational inference by natural gradients, which no choice of units affects. If it does not settle
+from the origin, it is tried again from the target's mode.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from tmjax.core.algebra import matmul, select
+from tmjax.core.arrays import is_traced
 from tmjax.core.chunks import map_chunks
-from tmjax.fit.losses import weighted_sum
-from tmjax.fit.standardize import moment_match
+from tmjax.core.jit import jit_static
+from tmjax.core.module import Module
+from tmjax.fit.mode import find_mode, newton_step
 from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map
 
-_MOST_STEPS = 400
+_MOST_STEPS = 60
 _MOST_FOR_HESSIAN = 300  # Past this dimension only the diagonal of the Hessian is estimated.
-_CLOSE_ENOUGH = 0.03  # in standard deviations, and in their logarithms
+_CLOSE = 0.03  # in standard deviations, and in their logarithms
+_LOST = 0.2
+
+
+class Energy(Module):
+    """Minus the log-density of a target, for chunks, pulled back through any fixed map that comes last."""
+
+    target: Any
+    tail: Map | None
+
+    def __call__(self, x: Array) -> Array:
+        y, log_det = (x, 0) if self.tail is None else self.tail.push(x)
+        return -jax.vmap(self.target)(y) - log_det
 
 
 class _Frame(NamedTuple):
-    """A Gaussian, with the mean energy under it and the energy's derivatives in its whitened coordinates.
-
-    The energy is minus the log-density, and the best node is where it was lowest.
-    """
+    """A Gaussian; its KL divergence, up to a constant; and the mean derivatives of the energy in its coordinates."""
 
     shift: Array
     factor: Array
-    energy: Array
+    divergence: Array
     gradient: Array
     hessian: Array
-    best_node: Array
-    best_energy: Array
 
 
 class _State(NamedTuple):
     frame: _Frame
     trial: tuple[Array, Array]
-    temperature: Array
     damping: Array
+    distance: Array
     steps: Array
-    forced: Array
-    done: Array
 
 
-def locate(log_density: Callable[[Array], Array], nodes: Array, weights: Array, dense: bool, width: int) -> Affine:
-    """An affine map from the nodes to the bulk of a density of chunks; the identity if it is not finite at them."""
-    n, dim = nodes.shape
-    full = dim <= _MOST_FOR_HESSIAN and n > 2 * dim
-    dense = dense and full
-    moments = moment_match(nodes, weights, full)
-    centred = nodes - moments.shift[None]
-    # Summing gradients against `dual` regresses them on the nodes, which gives a quadratic's Hessian with any rule.
-    if full:
-        dual = jax.scipy.linalg.cho_solve((moments.matrix, True), centred.T).T * weights[:, None]
-    else:
-        dual = centred / moments.matrix[None] ** 2 * weights[:, None]
+def locate(energy: Energy, dim: int, dtype: Any, dense: bool) -> Affine:
+    """An affine map from white noise to the bulk of a target; the identity if the target is not finite there."""
+    dense = dense and dim <= _MOST_FOR_HESSIAN
+    frame, lost = _descend(energy, np.zeros(dim, dtype), np.ones(dim, dtype), np.True_, dense)
+    if dim <= _MOST_FOR_HESSIAN and (is_traced(lost) or lost):
+        again = _descend(energy, *_mode(energy, lost, dim, np.dtype(dtype)), lost, dense)[0]
+        frame = select(lost & (again.divergence < frame.divergence), again, frame)
+    return Affine(frame.shift, frame.factor, lower=True)
+
+
+@jit_static(2, 3)
+def _mode(energy: Energy, wanted: Array, dim: int, dtype: Any) -> tuple[Array, Array]:
+    return find_mode(energy, jnp.zeros(dim, dtype), wanted)
+
+
+@jit_static(4)
+def _descend(energy: Energy, shift: Array, scale: Array, wanted: Array, dense: bool) -> tuple[_Frame, Array]:
+    """The best Gaussian found from this start, and whether that is still far from stationary."""
+    dim = len(shift)
+    full = dim <= _MOST_FOR_HESSIAN
+    nodes = jnp.asarray(_nodes(dim, full), shift.dtype)
+    times = matmul if dense else jnp.multiply
 
     def measure(shift: Array, factor: Array) -> _Frame:
         def chunk(z: Array) -> tuple[Array, Array]:
-            values, pull = jax.vjp(lambda z: -log_density(Affine(shift, factor, lower=True).push(z)[0]), z)
+            values, pull = jax.vjp(lambda z: energy(Affine(shift, factor, lower=True).push(z)[0]), z)
             return values, pull(jnp.ones_like(values))[0]
 
-        values, slopes = map_chunks(chunk, nodes, width)
-        gradient = matmul(weights, slopes)
-        slopes = slopes - gradient[None]
-        hessian = matmul(slopes.T, dual) if full else (slopes * dual).sum(axis=0)
-        energy, best = weighted_sum(weights, values), values.argmin()
-        return _Frame(shift, factor, energy, gradient, (hessian + hessian.T) / 2, nodes[best], values[best])
+        values, slopes = map_chunks(chunk, nodes, 8 * dim)
+        hessian = matmul(slopes.T, nodes) / len(nodes) if full else (slopes * nodes).mean(axis=0)  # Stein's identity
+        hessian = jnp.tril(hessian) + jnp.tril(hessian, -1).T if full else hessian  # the half that moves the factor
+        divergence = values.mean() - jnp.log(_diagonal(factor)).sum()
+        return _Frame(shift, factor, divergence, slopes.mean(axis=0), hessian)
 
     def improve(s: _State) -> _State:
-        new, first = measure(*s.trial), s.steps == 0
-        finite = jnp.isfinite(new.energy + new.hessian.sum())
-        gain = (s.frame.energy - new.energy) / s.temperature + _log_det(new.factor) - _log_det(s.frame.factor)
-        accept = finite & (s.forced | (gain > 0))
+        new = measure(*s.trial)
+        accept = jnp.isfinite(new.divergence + new.hessian.sum()) & (new.divergence < s.frame.divergence)
         frame = select(accept, new, s.frame)
-        stuck = ~accept & (s.damping < 0.1)
-        damping = jnp.where(stuck, 1, jnp.where(accept, jnp.minimum(2 * s.damping, 1), s.damping / 4))
+        damping = jnp.where(accept, jnp.minimum(2 * s.damping, 1), s.damping / 4)
+        step = newton_step(frame.gradient, frame.hessian)
+        # Where the energy is nearly flat, a Newton step means nothing beyond the frame that measured it.
+        step = step / jnp.maximum(jnp.where(_diagonal(frame.hessian) < 0.01, jnp.abs(step), 0).max() / 8, 1)
+        stretch, change = _stretch(frame.hessian, damping, dense)
+        trial = frame.shift + times(frame.factor, damping * step), times(frame.factor, stretch)
+        distance = jnp.where(jnp.isfinite(frame.divergence), jnp.maximum(jnp.abs(step).max(), change), 0)
+        return _State(frame, trial, damping, distance, s.steps + 1)
 
-        newton = _newton(frame.gradient, frame.hessian)
-        distance = jnp.abs(newton).max()
-        remaining = jnp.minimum(-jnp.sum(newton * frame.gradient), s.temperature * distance**2) / 4
-        temperature = jnp.where(accept, jnp.clip(remaining, s.temperature / 8, s.temperature * 8), s.temperature)
-        temperature = jnp.where(first, jnp.abs(frame.gradient).max() / 4, temperature)
-        temperature = jnp.maximum(jnp.where(stuck, temperature / 64, temperature), 1)
+    def unfinished(s: _State) -> Array:
+        return wanted & (s.distance > _CLOSE) & (s.damping > 0.01) & (s.steps < _MOST_STEPS)
 
-        # Seen from afar, a heavy-tailed target is a spike that catches one node. Then close in on that node.
-        caught = stuck & ~s.forced & (frame.energy - frame.best_energy > (dim + 3) * s.temperature)
-        stretch, change = _stretch(frame.hessian / temperature, damping, dense, temperature == 1)
-        step = jnp.where(caught, frame.best_node, damping * newton / jnp.maximum(distance / 3, 1))
-        times = matmul if dense else jnp.multiply
-        trial = frame.shift + times(frame.factor, step), jnp.where(caught, frame.factor / 4, times(frame.factor, stretch))
-        settled = (stuck & ~caught) | (jnp.maximum(distance, change) < _CLOSE_ENOUGH)
-        done = (first & ~finite) | (settled & (s.temperature == 1) & (temperature == 1))
-        return _State(frame, trial, temperature, damping, s.steps + 1, caught, done)
+    zeros, far = jnp.zeros_like(shift), jnp.full((), jnp.inf, shift.dtype)
+    start = shift, jnp.diag(scale) if dense else scale
+    frame = _Frame(*start, far, zeros, jnp.diag(zeros) if full else zeros)
+    end = jax.lax.while_loop(unfinished, improve, _State(frame, start, jnp.ones_like(far), far, jnp.int32(0)))
+    return end.frame, ~(end.distance < _LOST)
 
-    zeros, one = jnp.zeros(dim, nodes.dtype), jnp.ones((), nodes.dtype)
-    identity = zeros, jnp.diag(zeros + 1) if dense else zeros + 1
-    frame = _Frame(*identity, one, zeros, jnp.diag(zeros) if full else zeros, zeros, one)
-    state = _State(frame, identity, one, one, jnp.int32(0), jnp.array(True), jnp.array(False))
-    state = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MOST_STEPS), improve, state)
-    return Affine(state.frame.shift, state.frame.factor, lower=True)
+
+def _nodes(dim: int, full: bool) -> np.ndarray:
+    """Fixed points with mean 0 and unit covariance. Unlike a Gauss rule's, none is heavy enough to rule an average."""
+    half = np.random.default_rng(0).normal(size=(64 + 2 * dim * full, dim)).clip(-2.5, 2.5)
+    half = np.linalg.qr(half)[0] * len(half) ** 0.5 if full else half / np.sqrt((half**2).mean(axis=0))
+    return np.concatenate([half, -half])
 
 
 def _diagonal(matrix: Array) -> Array:
     return jnp.diagonal(matrix) if matrix.ndim == 2 else matrix
 
 
-def _log_det(factor: Array) -> Array:
-    return jnp.log(_diagonal(factor)).sum()
-
-
-def _newton(gradient: Array, hessian: Array) -> Array:
-    """The Newton step, with every curvature made positive."""
-    eps = jnp.finfo(gradient.dtype).eps
-    curvature = jnp.maximum(jnp.abs(_diagonal(hessian)), 1e3 * eps * jnp.abs(gradient) + eps**2)
-    if hessian.ndim == 1:
-        return -gradient / curvature
-    scale = curvature**-0.5
-    values, vectors = jnp.linalg.eigh(jnp.fill_diagonal(scale[:, None] * hessian * scale[None], 1, inplace=False))
-    return -scale * matmul(vectors, matmul(scale * gradient, vectors) / jnp.maximum(jnp.abs(values), 10 * eps))
-
-
-def _stretch(hessian: Array, damping: Array, dense: bool, cold: Array) -> tuple[Array, Array]:
+def _stretch(hessian: Array, damping: Array, dense: bool) -> tuple[Array, Array]:
     """A factor that moves the Hessian towards the identity, and how far that is."""
-
-    def towards_one(curvature: Array) -> Array:
-        change = -0.5 * jnp.log(jnp.maximum(curvature, 1 / 64))
-        return change * jnp.where(jnp.abs(change) < 0.7, 0.7, jnp.ones_like(change))  # A full step would oscillate.
-
-    if not dense:
-        change = towards_one(_diagonal(hessian))
-        return jnp.exp(damping * change), jnp.abs(change).max()
-    # While hot, stay aligned with the axes: a Gaussian that tilts along a valley feels no pull towards its bottom.
-    values, vectors = jnp.linalg.eigh(jnp.where(cold, hessian, jnp.diag(jnp.diagonal(hessian))))
-    change = towards_one(values)
-    root = jnp.linalg.qr((vectors * jnp.exp(damping * change)[None]).T, mode="r")
+    values, vectors = jnp.linalg.eigh(hessian) if dense else (_diagonal(hessian), None)
+    change = -0.5 * jnp.log(jnp.maximum(values, 1 / 64))
+    factors = jnp.exp(damping * change * jnp.where(jnp.abs(change) < 0.7, 0.7, jnp.ones_like(change)))  # 1 oscillates.
+    if vectors is None:
+        return factors, jnp.abs(change).max()
+    root = jnp.linalg.qr((vectors * factors[None]).T, mode="r")
     return root.T * jnp.sign(jnp.diagonal(root))[None], jnp.abs(change).max()

@@ -8,7 +8,7 @@ import abc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,9 @@ _BAR_DELAY_SECONDS = 3.0
 
 class Task(Module):
     """Something to iterate."""
+
+    is_long: ClassVar[bool] = False
+    """Whether it runs so long that faster code is worth a slower compilation."""
 
     @abc.abstractmethod
     def step(self, carry: Any, index: Array) -> tuple[Any, Any, Array]:
@@ -114,8 +117,7 @@ def blank_history(row: Any, length: int) -> Any:
     return jax.tree.map(lambda leaf: jnp.full((length, *leaf.shape), jnp.nan, leaf.dtype), row)
 
 
-@jit
-def advance(task: Task, state: State, until: Any) -> State:
+def _advance(task: Task, state: State, until: Any) -> State:
     """Step until the task stops or the history has `until` rows."""
 
     def step(state: State) -> State:
@@ -126,6 +128,10 @@ def advance(task: Task, state: State, until: Any) -> State:
         return State(carry, history, state.rows + 1, code)
 
     return jax.lax.while_loop(lambda state: (state.code == Reason.RUNNING.value) & (state.rows < until), step, state)
+
+
+advance = jit(_advance)
+_advance_at_length = jax.jit(_advance)
 
 
 def run(
@@ -153,7 +159,7 @@ def run(
                 task, until = feed(rows, until)
                 if until == rows:
                     return state._replace(code=jnp.int32(Reason.NO_DATA))
-            state = advance(task, state, np.int32(until))
+            state = (_advance_at_length if task.is_long else advance)(task, state, np.int32(until))
             code, took = int(state.code), time.perf_counter() - began
             stepping += took if rows else 0  # The first segment compiles.
             size = int(np.clip((until - rows) * _SEGMENT_SECONDS / took, 1, 16 * (until - rows)))

@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from tmjax.core.algebra import select
-from tmjax.core.arrays import as_count, cast, check_key, check_non_negative, common_dtype, is_traced
+from tmjax.core.arrays import as_count, cast, check_key, check_non_negative, common_dtype, is_traced, is_zero
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed, trace, trace_scalar
@@ -173,12 +173,9 @@ def _as_loss(options: dict[str, Any], model: Model, x: Array, y: Array) -> Monge
     for name in ("strength", "epsilon", "gap_epsilon", "tol"):
         if options.get(name) is not None and not callable(options[name]):
             check_non_negative(options[name], name)
-    is_zero = {
-        name: not is_traced(value) and np.ndim(value) == 0 and bool(value == 0) for name, value in options.items()
-    }
-    if is_zero.get("epsilon"):
+    if is_zero(options.get("epsilon")):
         raise ValueError("epsilon must be positive. Only gap_epsilon may be 0.")
-    mapped = _check_dimensions(model, x, y, needs_gap=not is_zero["strength"])
+    mapped = _check_dimensions(model, x, y, needs_gap=not is_zero(options["strength"]))
     cost = as_cost(options["cost"], x.shape[1], dtype)
     if fitting is not None:
         fitting = trace_scalar(fitting, mapped, y, name="fitting_loss")
@@ -187,9 +184,11 @@ def _as_loss(options: dict[str, Any], model: Model, x: Array, y: Array) -> Monge
     numbers = [options.get("epsilon"), options.get("gap_epsilon")]
     if any(number is None for number in numbers):
         numbers = [d if n is None else n for n, d in zip(numbers, _default_epsilons(cost, x, y))]
-    strength = None if is_zero["strength"] else strength if callable(strength) else jnp.asarray(strength, dtype)
+    strength = (
+        None if is_zero(options["strength"]) else strength if callable(strength) else jnp.asarray(strength, dtype)
+    )
     epsilon, gap_epsilon, tol = (jnp.asarray(number, dtype) for number in (*numbers, options["tol"]))
-    return MongeLoss(fitting, cost, strength, epsilon, gap_epsilon, tol, is_zero.get("gap_epsilon", False))
+    return MongeLoss(fitting, cost, strength, epsilon, gap_epsilon, tol, is_zero(options.get("gap_epsilon")))
 
 
 def _check_dimensions(model: Model, x: Array, y: Array, needs_gap: bool) -> Any:

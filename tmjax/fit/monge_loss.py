@@ -1,7 +1,7 @@
 """What `fit_monge` minimises, and one step of it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -133,10 +133,13 @@ class Training(Task):
     done: Any
     steps: Any
     optimizer: Keyed = eqx.field(static=True)
+    is_long: ClassVar[bool] = True
 
     def step(self, carry: Carry, index: Array) -> tuple[Carry, tuple[Scores, Scores | None], Array]:
         step = self.done + index
-        source_key, target_key = jax.random.split(jax.random.fold_in(self.key, step))
+        source_key, target_key = jax.vmap(jax.random.fold_in, (None, 0))(
+            self.key, 2 * step + jnp.arange(2, dtype=jnp.int32)
+        )
         x, y = self.source(source_key, index), self.target(target_key, index)
 
         def loss(trained: Any) -> tuple[Array, Scores]:

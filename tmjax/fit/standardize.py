@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from tmjax.core.algebra import matmul
+from tmjax.core.jit import jit_static
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.compose import Chain, Compose, layers_of
@@ -56,6 +57,7 @@ def split_core(T: Map) -> tuple[tuple[Map, ...], ...]:
     return layers[:start], layers[start:stop], layers[stop:]
 
 
+@jit_static(2)
 def moment_match(points: Array, weights: Array, dense: bool) -> Affine:
     """The lower-triangular or diagonal map from white noise to the mean and covariance of weighted points."""
     anchor = points[weights.argmax()]  # Sums of large numbers would lose a small spread.

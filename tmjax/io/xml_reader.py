@@ -89,9 +89,7 @@ def _component(block: Any, k: int) -> Component:
     with located(selector, k):
         variables = _select(selector.text, k, "variable")
         if not variables or variables[-1] != k:
-            raise ValueError(
-                f"the active variables must end with variable {k}, but {selector.text!r} does not."
-            )
+            raise ValueError(f"the active variables must end with variable {k}, but {selector.text!r} does not.")
     if name(form) not in INTEGRATED:
         return Component(_expansion(form, variables))
     offset, slope = (_expansion(part[0], variables) for part in form)

@@ -50,10 +50,10 @@ class NeuralMap(AutodiffMap):
         return (self.dim + 1) * max(bias.shape[-1] for bias in self.biases)
 
     def forward_chunk(self, x: Array) -> Array:
-        h = x
+        h = x.T  # With points along the last axis, the products of the gradient need no transposes.
         for i, (weight, bias) in enumerate(zip(self.weights, self.biases)):
-            h = matmul(jax.nn.gelu(h) if i else h, weight) + bias[None]
-        return x + h
+            h = matmul(weight, jax.nn.gelu(h) if i else h) + bias[:, None]
+        return x + h.T
 
 
 @jit_static(2)
@@ -61,5 +61,5 @@ def _start(key: Array, scale: Any, widths: tuple[int, ...]) -> tuple[tuple[Array
     shapes = list(pairwise(widths))
     ends = np.cumsum([0, *(inputs * outputs for inputs, outputs in shapes)])
     noise = jax.random.normal(key, (ends[-1],))  # One draw compiles sooner than one for each layer.
-    weights = [noise[a:b].reshape(shape) * shape[0] ** -0.5 for a, b, shape in zip(ends, ends[1:], shapes)]
+    weights = [noise[a:b].reshape(shape).T * shape[0] ** -0.5 for a, b, shape in zip(ends, ends[1:], shapes)]
     return (*weights[:-1], weights[-1] * scale), tuple(jnp.zeros(n, noise.dtype) for n in widths[1:])

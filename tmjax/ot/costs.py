@@ -63,7 +63,10 @@ class SquaredEuclidean(Cost):
 
     def total(self, x: Array, y: Array, p: Array, kernel: Array, q: Array) -> Array:
         rows, columns = p * matmul(kernel, q), q * matmul(p, kernel)
-        cross = dot(p[:, None] * x, inner(kernel, q[None] * y.T))
+        if x.shape[1] > _MOST_UNROLLED:
+            cross = dot(p[:, None] * x, matmul(kernel, q[:, None] * y))
+        else:  # A few matrix-vector products are quicker than one thin matrix product.
+            cross = sum(matmul(p * u, matmul(kernel, q * v)) for u, v in zip(x.T, y.T))
         return dot(rows[:, None], x**2) + dot(columns[:, None], y**2) - 2 * cross
 
     def mean(self, x: Array, y: Array, a: Array, b: Array) -> Array:

@@ -1,5 +1,6 @@
 """A transport problem, and its kernel matrix: stored if it is small enough, or else made again block by block."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from tmjax.core.module import Module
 from tmjax.ot.costs import Cost
 
 _MOST_STORED_BYTES = 2**29
+_FOLDS = 8
 
 
 class Problem(Module):
@@ -63,7 +65,7 @@ class Kernel(NamedTuple):
 
         def block(rows: tuple[Array, ...]) -> tuple[None, Any]:
             costs = problem.costs(rows[0])
-            f = (costs - columns[None]).min(axis=1) if normalize else jnp.zeros(len(costs), costs.dtype)
+            f = _row_minima(costs - columns[None]) if normalize else jnp.zeros(len(costs), costs.dtype)
             return None, (f, entries(costs, f, g, epsilon) if problem.stores else None)
 
         f, matrix = accumulate(block, problem.blocks())[1]
@@ -87,6 +89,14 @@ class Kernel(NamedTuple):
 
         columns, r = accumulate(block, problem.blocks(self.f, problem.a))
         return problem.unblock(r), columns
+
+
+def _row_minima(matrix: Array) -> Array:
+    """Folding the columns first is elementwise work, which on a CPU is several times quicker than a reduction."""
+    m = matrix.shape[1]
+    size = -(-m // _FOLDS)
+    starts = {min(start, m - size) for start in range(0, m, size)}
+    return reduce(jnp.minimum, (matrix[:, start : start + size] for start in sorted(starts))).min(axis=1)
 
 
 def entries(costs: Array, f: Array, g: Array, epsilon: Array) -> Array:

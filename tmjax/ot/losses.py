@@ -21,6 +21,7 @@ from tmjax.core.arrays import (
     check_non_negative,
     common_dtype,
     is_traced,
+    is_zero,
 )
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
@@ -184,7 +185,7 @@ def _problem(
         raise ValueError("Give epsilon or relative_epsilon, not both.")
     strength = epsilon if epsilon is not None else RELATIVE_EPSILON if relative is None else relative
     check_non_negative(strength, "epsilon")
-    exact = not is_traced(strength) and bool(strength == 0)
+    exact = is_zero(strength)
     if exact and not (a is None and b is None and len(x) == len(y) <= MAX_EXACT):
         raise ValueError(f"epsilon=0 needs unweighted clouds of one size, at most {MAX_EXACT:,}. Use a small epsilon.")
     dtype = common_dtype((x, y))

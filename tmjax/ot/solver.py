@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from tmjax.core.algebra import dot, matmul
-from tmjax.core.chunks import accumulate
 from tmjax.ot.kernel import Kernel, Problem
 
 _MEMORY = 8  # Anderson acceleration's
 _LONGEST_LEAP = 4.0  # the most that acceleration may add to a log-scaling in one step
 _LARGEST_LOG_SCALING = 14.0
 _FIRST_EPSILON = 1 / 80  # of the spread of the costs
+_PROBES = 32  # rows of the cost matrix from which to guess the spread and the first potential
 _COOLING = 4.0
 _ROUGH_TOL = 0.03  # for an epsilon that is not yet the last
 
@@ -76,14 +76,9 @@ class _Iteration(NamedTuple):
 
 def solve(problem: Problem) -> Solution:
     """Solve a problem."""
-
-    def columns(rows: tuple[Array, ...]) -> tuple[Array, Array]:
-        costs, a = problem.costs(rows[0]), rows[1]
-        return matmul(a, costs), jnp.where(a[:, None] > 0, costs, jnp.inf).min(axis=0)
-
-    means, lowest = accumulate(columns, problem.blocks(problem.a))
-    g = lowest.min(axis=0)
-    epsilon = jnp.maximum(problem.epsilon, _FIRST_EPSILON * dot(problem.b, means - g))
+    probes = problem.costs(problem.x[:: -(-len(problem.x) // _PROBES)])
+    g = probes.min(axis=0)
+    epsilon = jnp.maximum(problem.epsilon, _FIRST_EPSILON * dot(problem.b, probes.mean(axis=0) - g))
 
     def stage(last: Solution) -> Solution:
         cooled = jnp.where(last.error <= _ROUGH_TOL, last.kernel.epsilon / _COOLING, last.kernel.epsilon)

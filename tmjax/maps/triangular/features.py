@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.basis import Basis
-from tmjax.core.algebra import matmul
+from tmjax.core.algebra import full_precision, matmul
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class Blocks(Layout):
         super().__init__(terms, shape, row[pair], column[pair])
 
     def contract(self, weights: Array, features: Array) -> Array:
-        blocks = jnp.einsum("sgf,gfn->gsn", weights, features, precision="highest")
+        blocks = jnp.einsum("sgf,gfn->gsn", weights, features, precision=full_precision())
         if len(blocks) > self.terms.dim:
             owner = np.repeat(np.arange(self.terms.dim), self.counts)
             blocks = jax.ops.segment_sum(blocks, owner, self.terms.dim, indices_are_sorted=True)
