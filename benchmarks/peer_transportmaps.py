@@ -1,6 +1,7 @@
 """The work of the triangular benchmarks, done by TransportMaps 3.2.0 with its fastest monotone form, a square."""
 
 import logging
+import warnings
 
 import numpy as np
 from scipy.special import ndtr
@@ -9,6 +10,7 @@ from benchmarks.chain import chain
 
 
 def _library():
+    warnings.simplefilter("ignore")
     import TransportMaps
 
     TransportMaps.setLogLevel(logging.ERROR)

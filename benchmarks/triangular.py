@@ -92,7 +92,8 @@ def main(with_peer):
     header("work", "dim, degree, points", "warm, ms", "cold, s", "peak, MB")
     for args in [
         ("forward", 5, 2, 256), ("forward", 100, 2, 256), ("inverse", 5, 2, 256), ("inverse", 100, 2, 256),
-        ("forward", 20, 3, 1_000_000), ("forward", 3, 3, 1), ("forward", 1000, 3, 1024, 2), ("inverse", 1000, 3, 1024, 2),
+        ("forward", 20, 3, 1_000_000), ("forward", 3, 3, 1),
+        ("forward", 1000, 3, 1024, 2), ("inverse", 1000, 3, 1024, 2),
     ]:  # fmt: skip
         ours = measure(evaluation, *args, seconds=3)
         work = args[0] + ", banded" * (len(args) > 4)

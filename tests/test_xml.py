@@ -41,7 +41,8 @@ def component(form, id="*", variables="*"):
 
 
 def descriptor(kind, dim, *components):
-    return f'<trimap xmlns="TransportMaps" xmlns:st="SpectralToolbox" type="{kind}" dim="{dim}">{"".join(components)}</trimap>'
+    namespaces = 'xmlns="TransportMaps" xmlns:st="SpectralToolbox"'
+    return f'<trimap {namespaces} type="{kind}" dim="{dim}">{"".join(components)}</trimap>'
 
 
 def load(text):

@@ -58,7 +58,7 @@ def _bod(y: Array, theta: Array) -> Array:
 
 
 def half_moon(key: Array, n: int = 256) -> Array:
-    """Points of the upper half of scikit-learn's `make_moons`, with noise 0.05, turned by pi / 6 and moved by (0, -0.5)."""
+    """The upper half of scikit-learn's `make_moons`: noise 0.05, turned by pi / 6, moved by (0, -0.5)."""
     angle, noise = _curve(key, n)
     return _turned(
         jnp.stack([jnp.cos(jnp.pi * angle), jnp.sin(jnp.pi * angle)], axis=1) + noise, math.pi / 6, (0, -0.5)
@@ -66,7 +66,7 @@ def half_moon(key: Array, n: int = 256) -> Array:
 
 
 def s_curve(key: Array, n: int = 256) -> Array:
-    """Columns 2 and 0 of scikit-learn's `make_s_curve`, with noise 0.05, turned by pi / 2, scaled by 0.6 and moved by (1, -2)."""
+    """Columns 2 and 0 of scikit-learn's `make_s_curve`: noise 0.05, turned by pi / 2, times 0.6, plus (1, -2)."""
     place, noise = _curve(key, n)
     t = 3 * jnp.pi * (place - 0.5)
     return _turned(

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 from jax import Array
-from scipy.special import ndtri
 
 from tmjax.core.arrays import common_dtype, promote
 from tmjax.core.chunks import map_points
@@ -55,8 +54,7 @@ def _typical_orientations(T: Map, base: "Distribution") -> Array:
         layers = base.from_normal()
     except ValueError:  # The draws only look for a fold, so any fixed key serves.
         return _orientations(T, base.sample(jax.random.key(0), _PROBES))
-    levels = np.tile((np.arange(_PROBES)[:, None] + 0.5) / _PROBES, (1, T.dim))
-    normal = ndtri(np.random.default_rng(0).permuted(levels, axis=0)).astype(common_dtype(T))
+    normal = np.random.default_rng(0).normal(size=(_PROBES, T.dim)).astype(common_dtype(T))
     return _orientations(T, Compose(*layers)(normal) if layers else normal)
 
 

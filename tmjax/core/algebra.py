@@ -11,7 +11,7 @@ Tree = TypeVar("Tree")
 
 
 def full_precision() -> str | None:
-    """The `precision` of an accurate product. On a CPU that is the default, and asking for it can cost the fast path."""
+    """The `precision` of an accurate product. A CPU has it by default, and can be slower when it is asked for."""
     return None if jax.default_backend() == "cpu" else "highest"
 
 

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 def chunk_size(n: int, width: int) -> int:
     """How many of `n` rows to take at once when each needs `width` numbers of working memory."""
-    budget, most = (2**19, 2560) if jax.default_backend() == "cpu" else (2**26, 2**20)
+    budget, most = (2**19, max(2560, 2**16 // width)) if jax.default_backend() == "cpu" else (2**26, 2**20)
     fewest = min(256, max(1, 2**24 // width))
     size = min(max(budget // width, fewest), most)
     count = -(-n // size)

@@ -71,7 +71,7 @@ def _mode(energy: Energy, wanted: Array, dim: int, dtype: Any) -> tuple[Array, A
 
 
 @jit_static(4)
-def _descend(energy: Energy, shift: Array, scale: Array, wanted: Array, dense: bool) -> tuple[_Frame, Array]:
+def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool) -> tuple[_Frame, Array]:
     """The best Gaussian found from this start, and whether that is still far from stationary."""
     dim = len(shift)
     full = dim <= _MOST_FOR_HESSIAN

@@ -132,8 +132,8 @@ def fit_monge(
     model = earlier.model if earlier else _as_model(T)
     dtype, size = common_dtype(model.trained), as_count(options["batch_size"], "batch_size")
     clouds = as_batches(source, key, size, dtype, "source"), as_batches(target, key, size, dtype, "target")
-    sources = [cloud.peek() if isinstance(cloud, Stream) else cloud for cloud in clouds]
-    x, y = _first_batches(*sources, key)
+    source, target = (cloud.peek() if isinstance(cloud, Stream) else cloud for cloud in clouds)
+    x, y = _first_batches(source, target, key)
     loss = _as_loss(options, model, x, y)
     options |= {"epsilon": loss.epsilon, "gap_epsilon": 0 if loss.exact_gap else loss.gap_epsilon}
     held_out = None
@@ -145,14 +145,14 @@ def fit_monge(
 
     done = earlier.total_steps if earlier else np.int32(0)
     keyed = keyed_optimizer(options["optimizer"], model.trained)
-    task = Training(model, loss, *sources, held_out, key, done, np.int32(steps), keyed)
+    task = Training(model, loss, source, target, held_out, key, done, np.int32(steps), keyed)
     state = _begin(task, earlier.optimizer_state if earlier else None, steps)
     streams = [cloud for cloud in clouds if isinstance(cloud, Stream)]
     state = run(task, state, steps, monitor, _feeder(task, clouds) if streams else None)
 
     numbers, others = eqx.partition(options, eqx.is_array)
     numbers, others = ({k: v for k, v in part.items() if jax.tree.leaves(v)} for part in (numbers, others))
-    fit = MongeFit(*_finish(task, state), numbers, Keyed(None, others))
+    fit = MongeFit(**_finish(task, state), numbers=numbers, options=Keyed(None, others))
     if not is_traced(fit.status):
         _raise_or_warn(fit, streams, loss.tol)
     return fit
@@ -242,8 +242,9 @@ def _first_batches(source: Batches, target: Batches, key: Array) -> tuple[Array,
 @jit
 def _default_epsilons(cost: Cost, x: Array, y: Array) -> tuple[Array, Array]:
     a, b = (jnp.full(len(cloud), 1 / len(cloud), x.dtype) for cloud in (x, y))
-    aligned = x + (y.mean(axis=0) - x.mean(axis=0))[None] if x.shape[1] == y.shape[1] else y
-    between = cost.mean(aligned, y, a, b) if x.shape[1] == y.shape[1] else jnp.zeros((), x.dtype)
+    between = jnp.zeros((), x.dtype)
+    if x.shape[1] == y.shape[1]:
+        between = cost.mean(x + (y.mean(axis=0) - x.mean(axis=0))[None], y, a, b)
     means = (SquaredEuclidean().mean(y, y, b, b), jnp.abs(between))
     within, between = (jnp.where(mean == 0, 1, mean) for mean in means)
     return 0.1 * within, 0.01 * between
@@ -260,7 +261,7 @@ def _begin(task: Training, earlier: Any, steps: int) -> State:
 
 
 @jit
-def _finish(task: Training, state: State) -> tuple[Any, ...]:
+def _finish(task: Training, state: State) -> dict[str, Any]:
     carry, history = state.carry, MongeHistory(*state.history)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(carry.trained)]).all()
     failed = (state.code == Reason.BAD_BATCH.value) | (state.code == Reason.DIVERGED.value)
@@ -268,4 +269,5 @@ def _finish(task: Training, state: State) -> tuple[Any, ...]:
     steps = jnp.where(failed, state.rows - 1, state.rows)
     model = task.model.with_trained(select(failed | ~finite, carry.sound, carry.trained))
     loss = history.training.total[jnp.maximum(steps - 1, 0)]
-    return loss, Status(code), steps, task.done + steps, history, model, carry.state
+    counts = {"steps": steps, "total_steps": task.done + steps}
+    return dict(loss=loss, status=Status(code), history=history, model=model, optimizer_state=carry.state, **counts)

@@ -1,4 +1,4 @@
-"""What `fit_monge` minimises, and one step of it."""
+"""What `fit_monge` minimises, and one step of its training."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -113,7 +113,7 @@ class Validation(Module):
 
 
 class Carry(NamedTuple):
-    """The coefficients; the last ones whose loss was sound; the optimiser's state; and the loss that means divergence."""
+    """The coefficients, the last ones with a sound loss, the optimiser's state, and the loss that means divergence."""
 
     trained: Any
     sound: Any
@@ -177,7 +177,7 @@ class Training(Task):
         return self.model.with_trained(carry.trained)
 
     def report(self, history: tuple[Scores, Scores | None], rows: int) -> tuple[int, dict[str, float]]:
-        figures = {}
+        figures: dict[str, float] = {}
         for prefix, scores in zip(("", "validation_"), history):
             if scores is not None and (scored := np.flatnonzero(~np.isnan(scores.total[:rows]))).size:
                 figures |= {prefix + name: float(getattr(scores, name)[scored[-1]]) for name in Scores._fields[:4]}

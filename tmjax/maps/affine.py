@@ -68,6 +68,8 @@ class Affine(ChunkMap):
         centred = y - self.shift[None]
         if not self.is_dense:
             x = centred / self.matrix[None]
+        elif self.lower and len(y) > 4 * self.dim:  # A product is several times quicker than a long, thin solve.
+            x = matmul(centred, solve_triangular(self.matrix, jnp.eye(self.dim, dtype=y.dtype), lower=True).T)
         elif self.lower:
             x = solve_triangular(self.matrix, centred.T, lower=True).T
         else:

@@ -63,6 +63,7 @@ class SquaredEuclidean(Cost):
 
     def total(self, x: Array, y: Array, p: Array, kernel: Array, q: Array) -> Array:
         rows, columns = p * matmul(kernel, q), q * matmul(p, kernel)
+        cross: Any
         if x.shape[1] > _MOST_UNROLLED:
             cross = dot(p[:, None] * x, matmul(kernel, q[:, None] * y))
         else:  # A few matrix-vector products are quicker than one thin matrix product.
@@ -138,7 +139,7 @@ def as_cost(cost: Any, dim: int, dtype: Any) -> Cost:
 
 
 def _over_coordinates(term: Callable[[Array], Array], x: Array, y: Array) -> Array:
-    """The sum of `term` of each coordinate's difference. Differences are exact where an expanded square would cancel."""
+    """The sum of `term` of each coordinate's difference. Differences do not cancel as an expanded square would."""
     if x.shape[1] > _MOST_UNROLLED:
         return term(x[:, None] - y[None]).sum(axis=2)
     first, *rest = (term(u[:, None] - v[None]) for u, v in zip(x.T, y.T))

@@ -192,11 +192,12 @@ def _problem(
     tol = (1e-7 if dtype == np.float64 else 1e-4) if tol is None else tol
     check_non_negative(tol, "tol")
     a, b = as_weights(a, len(x), "x_weights"), as_weights(b, len(y), "y_weights")
-    numbers = [n if is_traced(n) else np.asarray(n, dtype) for n in (a, b, strength, tol)]
-    steps = np.int32(as_count(max_steps, "max_steps", 1, 10**9))
+    arrays: list[Any] = [n if is_traced(n) else np.asarray(n, dtype) for n in (a, b, strength, tol)]
+    a, b, strength, tol = arrays
+    steps: Any = np.int32(as_count(max_steps, "max_steps", 1, 10**9))
     block_size = None if block_size is None else as_count(block_size, "block_size")
     cost = as_cost(cost, x.shape[1], dtype)
-    return Problem(x, y, *numbers[:2], cost, *numbers[2:], steps, block_size), epsilon is None, exact
+    return Problem(x, y, a, b, cost, strength, tol, steps, block_size), epsilon is None, exact
 
 
 def _prepared(problem: Problem, relative: bool) -> tuple[Problem, Array]:

@@ -142,7 +142,7 @@ def _iterate(problem: Problem, kernel: Kernel, steps: Array) -> _Iteration:
 
 
 def solve_symmetric(problem: Problem) -> Solution:
-    """Solve from a cloud to itself, for a distance. The two scalings are then one, and each step gains a factor of 3."""
+    """Solve from a cloud to itself, for a distance. The two scalings are then one, and a few steps suffice."""
     a = problem.a
     kernel = Kernel.build(problem, jnp.zeros_like(a), problem.epsilon, normalize=False)
 

@@ -50,7 +50,9 @@ class NelderMead(Solver):
         )
 
         def rebuild() -> _Simplex:
-            fresh = point.parameters[None] + _FIRST_EDGE * jnp.eye(*vertices.shape, k=-1, dtype=vertices.dtype)
+            fresh = point.parameters[None] + _FIRST_EDGE * jnp.eye(
+                len(vertices), len(vertices) - 1, k=-1, dtype=vertices.dtype
+            )
             new = jnp.where(first, fresh, vertices[:1] + (1 - 1 / n) * (vertices - vertices[:1]))
             return _Simplex(new, jax.lax.map(value, new))
 
