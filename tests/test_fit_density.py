@@ -206,7 +206,7 @@ def test_improper_target_does_not_converge():
     [
         (lambda x: -(x**2), RULE, ValueError, r"scalar, but returned shape \(2,\)"),
         (lambda x: np.exp(x).sum(), RULE, TypeError, "jax.numpy"),
-        (lambda x: -jnp.linalg.norm(x), gauss_hermite(2, 3), ValueError, "gradient of log_density"),
+        (lambda x: -jnp.where(x > 0, jnp.sqrt(x), 0).sum(), RULE, ValueError, "gradient of log_density"),
         (banana, gauss_hermite(3, 2), ValueError, "dimension 3"),
         (banana, np.zeros((5, 2)), TypeError, "quadrature.Rule"),
     ],

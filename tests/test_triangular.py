@@ -76,7 +76,7 @@ def test_degree_one_is_affine(rng):
 
 
 @pytest.mark.parametrize(
-    ("rectifier", "g"), [("shifted_square", lambda u: (1 + u) ** 2), ("softplus", special.softplus)]
+    ("rectifier", "g"), [("shifted_square", lambda u: (1 + u / 4) ** 2), ("softplus", special.softplus)]
 )
 def test_formula_term_by_term(rectifier, g):
     T, x = perturbed(tm.triangular_map(3, 3, rectifier=rectifier), 0.2), np.array([0.7, -4.6, 5.2])

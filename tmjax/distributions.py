@@ -27,7 +27,7 @@ from tmjax.core.arrays import (
 from tmjax.core.chunks import map_points
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
-from tmjax.core.tracing import trace_scalar
+from tmjax.core.tracing import Keyed, trace_scalar
 from tmjax.folding import check_folds, checked_log_prob
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map, can_see_folds, check_map
@@ -133,16 +133,16 @@ class StandardNormal(Distribution):
 class Foreign(Distribution):
     """Another library's distribution of vectors, with ``sample(key, shape)`` and ``log_prob(x)``, held fixed."""
 
-    distribution: Any = eqx.field(static=True)
+    distribution: Keyed = eqx.field(static=True)
     dim: int = eqx.field(static=True)
 
     def draw(self, key: Array, n: int, dtype: Any) -> tuple[Array, Array]:
-        x = jnp.asarray(self.distribution.sample(key, (n,)), dtype).reshape(n, self.dim)
+        x = jnp.asarray(self.distribution.value.sample(key, (n,)), dtype).reshape(n, self.dim)
         return x, self.log_density(x)
 
     def log_density(self, x: Array) -> Array:
         # A batch of independent scalars gives one term for each coordinate.
-        return jax.vmap(lambda point: self.distribution.log_prob(point).sum())(x).astype(x.dtype)
+        return jax.vmap(lambda point: self.distribution.value.log_prob(point).sum())(x).astype(x.dtype)
 
 
 def as_distribution(distribution: Any, dim: int, name: str) -> Distribution:
@@ -153,7 +153,7 @@ def as_distribution(distribution: Any, dim: int, name: str) -> Distribution:
         found = distribution.dim
     elif hasattr(distribution, "sample") and hasattr(distribution, "log_prob"):
         found = jax.eval_shape(lambda: distribution.sample(jax.random.key(0), ())).size
-        distribution = Foreign(distribution, dim)
+        distribution = Foreign(Keyed(id(distribution), distribution), dim)
     else:
         raise TypeError(
             f"{name} must be a distribution, with sample and log_prob, but is a {type(distribution).__name__}."

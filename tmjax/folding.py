@@ -59,7 +59,7 @@ def _typical_orientations(T: Map, base: "Distribution") -> Array:
 
 
 @jit
-def _orientations(T: Map, z: Array) -> Array:
+def _orientations(T: Map, z: Any) -> Array:
     T, z = promote((T, z))
     return map_points(lambda chunk: with_orientation(T.push, chunk)[1], z, T.width)
 

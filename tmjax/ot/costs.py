@@ -12,7 +12,7 @@ from jax import Array
 
 from tmjax.core.algebra import dot, inner, matmul
 from tmjax.core.arrays import choose
-from tmjax.core.chunks import accumulate, split_weighted
+from tmjax.core.chunks import accumulate, chunk_size, split
 from tmjax.core.module import Module
 from tmjax.core.tracing import trace_scalar
 
@@ -37,10 +37,11 @@ class Cost(Module):
         """The cost of the plan ``p[i] kernel[i, j] q[j]``."""
         return dot(p, matmul(kernel * self.matrix(x, y), q))
 
-    def mean(self, x: Array, y: Array, a: Array, b: Array) -> Array:
-        """The mean cost between two weighted clouds."""
-        block = jax.checkpoint(lambda rows: (dot(rows[1], matmul(self.matrix(rows[0], y), b)), None))
-        return accumulate(block, split_weighted(x, a, self.width(y)))[0]
+    def mean(self, x: Array, y: Array, a: Array, b: Array, rows: int | None = None) -> Array:
+        """The mean cost between two weighted clouds, taking so many `rows` at a time."""
+        rows = rows or chunk_size(len(x), self.width(y))
+        block = jax.checkpoint(lambda part: (dot(part[1], matmul(self.matrix(part[0], y), b)), None))
+        return accumulate(block, (split(x, rows), split(a, rows, "constant")))[0]
 
     def width(self, y: Array) -> int:
         """The numbers held for each row of the matrix."""
@@ -70,7 +71,7 @@ class SquaredEuclidean(Cost):
             cross = sum(matmul(p * u, matmul(kernel, q * v)) for u, v in zip(x.T, y.T))
         return dot(rows[:, None], x**2) + dot(columns[:, None], y**2) - 2 * cross
 
-    def mean(self, x: Array, y: Array, a: Array, b: Array) -> Array:
+    def mean(self, x: Array, y: Array, a: Array, b: Array, rows: int | None = None) -> Array:
         x, y, shift = self.separate(x, y, a, b)
         return dot(a[:, None], x**2) + dot(b[:, None], y**2) + dot(shift, shift)
 

@@ -206,7 +206,7 @@ def _prepared(problem: Problem, relative: bool) -> tuple[Problem, Array]:
     x, y, a, b = cast((problem.x, problem.y, problem.a, problem.b), dtype)
     epsilon, tol = jnp.asarray(problem.epsilon, dtype), jnp.asarray(problem.tol, dtype)
     if relative:
-        mean = jnp.abs(cost.mean(x, y, a, b))
+        mean = jnp.abs(cost.mean(x, y, a, b, problem.rows))
         epsilon = epsilon * jnp.where(mean == 0, jnp.finfo(dtype).eps, mean)
     x, y, shift = cost.separate(x, y, a, b)
     return replace(problem, x=x, y=y, a=a, b=b, epsilon=epsilon, tol=tol), shift

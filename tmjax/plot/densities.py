@@ -68,10 +68,10 @@ def marginals(
     weights, limits = as_weights(weights, len(samples), "weights"), _bulk(samples)
     chosen, axes = _triangle(ax, samples.shape[1], coordinates, labels)
     for i, j in enumerate(chosen):
-        axes[i, i].hist(samples[:, j], bins, limits[j], weights=weights, histtype="stepfilled", alpha=0.8)
+        axes[i, i].hist(samples[:, j], bins=bins, range=limits[j], weights=weights, histtype="stepfilled", alpha=0.8)
         axes[i, i].set_xlim(limits[j])
     for (column, j), (row, k) in combinations(enumerate(chosen), 2):
-        axes[row, column].hist2d(*samples[:, [j, k]].T, bins, limits[[j, k]], weights=weights, cmap="Blues")
+        axes[row, column].hist2d(*samples[:, [j, k]].T, bins=bins, range=limits[[j, k]], weights=weights, cmap="Blues")
     return axes
 
 

@@ -166,8 +166,8 @@ class Blocks(Layout):
         user, feature = np.divmod(pairs, len(features))
         counts = np.bincount(user, minlength=terms.dim)
         size = max(1, counts.max() if terms.dim * counts.max() <= 3 * len(pairs) + 512 else -(-len(pairs) // terms.dim))
-        self.counts = np.maximum(1, -(-counts // size))
-        self.firsts = self.counts.cumsum() - self.counts
+        self.counts = np.maximum(1, -(-counts // size)).astype(np.int32)
+        self.firsts = self.counts.cumsum(dtype=np.int32) - self.counts
         block, column = np.divmod(ranks(user), size)
         row, shape = self.firsts[user] + block, (int(self.counts.sum()), int(size))
         self.factors = scatter((*shape, features.shape[1]), (row, column), features[feature])
