@@ -80,6 +80,11 @@ def test_skewed_data_do_not_fall_into_a_local_minimum():
     assert tm.sample_loss(fit.map, x[2000:]) < 1 + np.log(2 * np.pi) + 0.1
 
 
+def test_draws_of_an_overfitted_map_do_not_explode():
+    fit = tm.fit_samples(tm.triangular_map(10, 3), chain(0, 1000, 10)[0])
+    assert np.abs(fit.distribution.sample(KEY, 20_000)).max() < 1e4
+
+
 def test_vector_of_samples_with_bounded_support(rng):
     x, S = 1e3 * rng.lognormal(size=2000), tm.Compose(tm.Inverse(tm.Bounded(0, np.inf)), tm.triangular_map(1, 1))
     expected = stats.lognorm(*stats.lognorm.fit(x, floc=0)).logpdf([-1, 500])

@@ -51,6 +51,21 @@ class Basis(abc.ABC):
         """The family that stands in for this one in a slope: for the component's `own` variable or an earlier one."""
         return self
 
+    def for_products(self) -> "Basis":
+        """The family that stands in for this one in a term that mixes variables."""
+        return self
+
+
+@dataclass(frozen=True)
+class Capped(Basis):
+    """Another family, held constant beyond ``|x| = cap``."""
+
+    family: Basis
+    cap: float
+
+    def functions(self, x: Array, degree: int) -> list[Array]:
+        return self.family.functions(clamp(x, self.cap), degree)
+
 
 @dataclass(frozen=True)
 class Polynomials(Basis):
@@ -87,6 +102,11 @@ class Polynomials(Basis):
 
     def for_slope(self, own: bool) -> Basis:
         return self if self.bound is None else replace(self, tail="constant")
+
+    def for_products(self) -> Basis:
+        # A product of linear tails grows like a polynomial, so one stray coordinate of a draw would make the next
+        # far larger, and so on: in 20 dimensions, to 1e100.
+        return Capped(self, 2 * self.bound) if self.bound and self.tail == "linear" else self
 
 
 @dataclass(frozen=True)

@@ -94,16 +94,20 @@ class _Coded(NamedTuple):
 def plan_for(structure: Structure) -> Plan:
     """The plan of a structure, shared by all equal ones."""
     parts: dict[str, list[_Coded]] = {}
+    families = dict(structure.bases)
+    for basis in structure.bases:
+        families.setdefault(basis.for_products(), len(families))
+    in_products = np.array([families[basis.for_products()] for basis in structure.bases])
     start = 0
     for k, part, expansion in structure.expansions():
-        parts.setdefault(part, []).append(_encode(expansion, structure.bases, k, start))
+        parts.setdefault(part, []).append(_encode(expansion, families, in_products, k, start))
         start += len(expansion.indices)
     joined = [_join(coded) for coded in parts.values()]
-    earlier, row_of = _number(np.concatenate([coded.code[:, :-1].ravel() for coded in joined]), structure.bases)
+    earlier, row_of = _number(np.concatenate([coded.code[:, :-1].ravel() for coded in joined]), families)
 
     layouts = []
     for coded in joined:
-        own, slot_of = _number(coded.code[:, -1], structure.bases)
+        own, slot_of = _number(coded.code[:, -1], families)
         function = row_of[coded.code[:, :-1]]
         factors = np.sort(np.where(function > 0, function * structure.dim + coded.variable[:, :-1], 0))[:, ::-1]
         factors = factors[:, : max(1, np.count_nonzero(factors.any(axis=0)))].astype(np.int32)
@@ -117,7 +121,7 @@ def plan_for(structure: Structure) -> Plan:
     return Plan(earlier, layouts[0], layouts[1], integral)
 
 
-def _encode(expansion: Expansion, families: dict[Basis, int], k: int, start: int) -> _Coded:
+def _encode(expansion: Expansion, families: dict[Basis, int], in_products: np.ndarray, k: int, start: int) -> _Coded:
     indices, own = expansion.indices, expansion.indices.size - 1
     family = np.array([*map(families.get, expansion.bases), 0])
     constant = np.array([*(basis.constant or 1.0 for basis in expansion.bases), 1.0])
@@ -128,7 +132,9 @@ def _encode(expansion: Expansion, families: dict[Basis, int], k: int, start: int
     listed = np.where(varies[indices.positions] | (indices.positions == own), own + 1, indices.positions)
     position = np.column_stack([listed, np.tile(always, (len(indices), 1))])
     degree = np.column_stack([np.where(listed > own, 0, indices.degrees), *map(indices.degree_of, always)])
-    code = np.where((degree > 0) | varies[position], family[position] * _STRIDE + degree, _CONSTANT)
+    mixed = np.count_nonzero(indices.degrees, axis=1)[:, None] > 1
+    family = np.where(mixed & (position < own), in_products[family[position]], family[position])
+    code = np.where((degree > 0) | varies[position], family * _STRIDE + degree, _CONSTANT)
     scale = np.exp(np.log(constant).sum() - np.log(constant)[indices.positions].sum(axis=1))
     variable = np.array([*expansion.variables, 0])[position]
     return _Coded(start + np.arange(len(indices)), np.full(len(indices), k), code, variable, scale)
