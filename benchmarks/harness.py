@@ -2,6 +2,7 @@
 
 import multiprocessing
 import resource
+import signal
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,27 +20,34 @@ class Timing(NamedTuple):
     answer: Any
 
 
-def measure(setup, *args, x64=True, repeats=15, seconds=10.0):
+def measure(setup, *args, x64=True, repeats=15, seconds=10.0, limit=0):
     """Time the work that `setup(*args)` prepares, in a process of its own.
 
     `setup` is a module-level function that returns the call to time, or that and a function that turns its result
-    into the answer to compare. Warm calls stop after `repeats`, or once they have taken `seconds`.
+    into the answer to compare. Warm calls stop after `repeats`, or once they have taken `seconds`. If the first call
+    takes more than `limit` whole seconds, it is cut off and the result is `None`.
     """
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, setup, args, x64, repeats, seconds).result()
+        return pool.submit(_measure, setup, args, x64, repeats, seconds, limit).result()
 
 
-def _measure(setup, args, x64, repeats, seconds):
+def _measure(setup, args, x64, repeats, seconds, limit):
     import jax
 
     jax.config.update("jax_enable_x64", x64)
     prepared = setup(*args)
     call, answer = prepared if isinstance(prepared, tuple) else (prepared, lambda result: None)
     times = []
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
     while len(times) <= repeats and sum(times[1:]) < seconds:
+        signal.alarm(0 if times else limit)
         start = time.perf_counter()
-        result = jax.block_until_ready(call())
+        try:
+            result = jax.block_until_ready(call())
+        except KeyboardInterrupt:
+            return None
         times.append(time.perf_counter() - start)
+    signal.alarm(0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return Timing(times[0], min(times[1:] or times), peak, jax.device_get(answer(result)))
 

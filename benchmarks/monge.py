@@ -92,7 +92,7 @@ def main(steps):
         "run", "steps/s", "cold, s", "OTT, steps/s", "ratio; target 10", "held-out divergence", "OTT's", "gap", "OTT's"
     )
     for name, run in RUNS.items():
-        a, b = (measure(setup, *run, steps, x64=False, repeats=3) for setup in (ours, ott))
+        a, b = (measure(setup, *run, steps, x64=False, repeats=3, seconds=15) for setup in (ours, ott))
         scores = [float(timing.answer[i]) for i in (0, 1) for timing in (a, b)]
         row(
             name,
@@ -104,7 +104,7 @@ def main(steps):
         )
 
     header("Gaussians, seed", "error, default gap", "target 0.02", "error, no gap")
-    for seed in range(2):
+    for seed in range(3):
         errors = [float(measure(gaussians, seed, o, x64=False, repeats=0).answer) for o in ({}, {"strength": 0})]
         row(seed, errors[0], verdict(errors[0] <= 0.02), errors[1])
 

@@ -1,8 +1,7 @@
 """Triangular maps beside MParT and TransportMaps: `python -m benchmarks.triangular [--no-peer]`.
 
 MParT 2.2.1 cannot be installed by pip. Its times were taken on 2 cores of an AMD EPYC where the yardstick took 37 ms,
-and are scaled here by this machine's yardstick. TransportMaps runs here. Where it would take many minutes it gets a
-fraction of the points and its time is multiplied up, marked *, or the row is skipped.
+and are scaled here by this machine's yardstick. TransportMaps runs here. It is cut off after 40 s, which gives a lower bound.
 """
 
 import sys
@@ -13,23 +12,24 @@ from benchmarks import peer_transportmaps as peer
 from benchmarks.chain import chain
 from benchmarks.harness import header, measure, number, row, verdict, yardstick
 
-# work, dim, degree, points, MParT's ms, the target's ms, the points that TransportMaps gets
+# work, dim, degree, points, MParT's ms, the target's ms
 ROWS = [
-    ("forward", 2, 3, 102_400, 49, 5, 102_400),
-    ("forward", 10, 3, 10_240, 127, 8, 10_240),
-    ("forward", 20, 3, 10_240, 1_350, 27, 10_240),
-    ("forward", 50, 2, 10_240, 2_605, 35, 10_240),
-    ("gradient", 2, 3, 102_400, 150, 15, 102_400),
-    ("gradient", 10, 3, 10_240, 847, 17, 10_240),
-    ("gradient", 20, 3, 10_240, 9_810, 49, 10_240),
-    ("gradient", 50, 2, 10_240, 24_260, 80, 10_240),
-    ("inverse", 2, 3, 102_400, 952, 48, 512),
-    ("inverse", 10, 3, 10_240, 2_403, 60, 64),
-    ("fit", 2, 3, 10_000, 230, 23, 10_000),
-    ("fit", 5, 3, 10_000, 4_600, 61, 10_000),
-    ("fit", 10, 3, 10_000, 50_100, 250, 10_000),
-    ("fit", 20, 2, 10_000, 26_300, 200, 10_000),
+    ("forward", 2, 3, 102_400, 49, 5),
+    ("forward", 10, 3, 10_240, 127, 8),
+    ("forward", 20, 3, 10_240, 1_350, 27),
+    ("forward", 50, 2, 10_240, 2_605, 35),
+    ("gradient", 2, 3, 102_400, 150, 15),
+    ("gradient", 10, 3, 10_240, 847, 17),
+    ("gradient", 20, 3, 10_240, 9_810, 49),
+    ("gradient", 50, 2, 10_240, 24_260, 80),
+    ("inverse", 2, 3, 102_400, 952, 48),
+    ("inverse", 10, 3, 10_240, 2_403, 60),
+    ("fit", 2, 3, 10_000, 230, 23),
+    ("fit", 5, 3, 10_000, 4_600, 61),
+    ("fit", 10, 3, 10_000, 50_100, 250),
+    ("fit", 20, 2, 10_000, 26_300, 200),
 ]
+PEER_LIMIT = 40
 DIVERGENCE_TARGETS = {(5, 3): 0.020, (10, 3): 0.11}
 
 
@@ -72,12 +72,12 @@ def main(with_peer):
         "x TransportMaps",
     )
     divergences = []
-    for work, dim, degree, n, mpart, target, few in ROWS:
+    for work, dim, degree, n, mpart, target in ROWS:
         name, args = ("fit_chain", (dim, degree)) if work == "fit" else ("evaluation", (work, dim, degree))
         ours, theirs, ratio = measure(globals()[name], *args, n), None, ""
         if with_peer:
-            theirs = measure(getattr(peer, name), *args, few, repeats=0 if work == "fit" else 1)
-            ratio = number(theirs.warm * n / few / ours.warm) + "*" * (few < n)
+            theirs = measure(getattr(peer, name), *args, n, repeats=3 * (dim == 2), seconds=1, limit=PEER_LIMIT)
+            ratio = number(theirs.warm / ours.warm) if theirs else f"over {number(PEER_LIMIT / ours.warm)}"
         met = verdict(1e3 * ours.warm <= target * scale and ours.cold <= (3 if work == "fit" else 1))
         scaled = mpart * scale / (1e3 * ours.warm)
         row(work, f"{dim}, {degree}, {n:,}", 1e3 * ours.warm, ours.cold, ours.peak, f"{target}: {met}", scaled, ratio)

@@ -108,8 +108,8 @@ def fit_monge(
             from a key and `batch_size`; or an iterator of batches.
         cost: the gap's: ``"sqeuclidean"`` (the default), ``"euclidean"``, a `PNorm` or a function of two points.
         strength: a number, 0.1 by default, or a function of the step. Where it is 0 the gap is not computed.
-        epsilon: the fitting loss's. The default is 0.1 of the mean squared distance within the target.
-        gap_epsilon: the gap's. The default is 0.01 of the mean cost between the clouds, with their means aligned.
+        epsilon: the fitting loss's. The default follows the mean and nearest-neighbour costs in the target.
+        gap_epsilon: the gap's. The default does too; 0 makes the gap exact.
         optimizer: an optax optimiser; by default Adam at 1e-3.
         steps: how many batches to train on.
         batch_size: 256 by default. It does not apply to iterators, or to functions of a key alone.
@@ -176,14 +176,14 @@ def _as_loss(options: dict[str, Any], model: Model, x: Array, y: Array) -> Monge
     if is_zero(options.get("epsilon")):
         raise ValueError("epsilon must be positive. Only gap_epsilon may be 0.")
     mapped = _check_dimensions(model, x, y, needs_gap=not is_zero(options["strength"]))
-    cost = as_cost(options["cost"], x.shape[1], dtype)
+    cost = as_cost(options["cost"], y.shape[1], dtype)
     if fitting is not None:
         fitting = trace_scalar(fitting, mapped, y, name="fitting_loss")
     if callable(strength):
         strength = trace(lambda step: jnp.asarray(options["strength"](step), dtype), np.int32(0), name="strength")
     numbers = [options.get("epsilon"), options.get("gap_epsilon")]
     if any(number is None for number in numbers):
-        numbers = [d if n is None else n for n, d in zip(numbers, _default_epsilons(cost, x, y))]
+        numbers = [d if n is None else n for n, d in zip(numbers, _default_epsilons(cost, y))]
     strength = (
         None if is_zero(options["strength"]) else strength if callable(strength) else jnp.asarray(strength, dtype)
     )
@@ -240,14 +240,19 @@ def _first_batches(source: Batches, target: Batches, key: Array) -> tuple[Array,
 
 
 @jit
-def _default_epsilons(cost: Cost, x: Array, y: Array) -> tuple[Array, Array]:
-    a, b = (jnp.full(len(cloud), 1 / len(cloud), x.dtype) for cloud in (x, y))
-    between = jnp.zeros((), x.dtype)
-    if x.shape[1] == y.shape[1]:
-        between = cost.mean(x + (y.mean(axis=0) - x.mean(axis=0))[None], y, a, b)
-    means = (SquaredEuclidean().mean(y, y, b, b), jnp.abs(between))
-    within, between = (jnp.where(mean == 0, 1, mean) for mean in means)
-    return 0.1 * within, 0.01 * between
+def _default_epsilons(cost: Cost, y: Array) -> tuple[Array, Array]:
+    """Fractions of the mean cost within a batch, plus multiples of the cost to a nearest neighbour.
+
+    The second part matters in high dimension. An epsilon that does not reach several neighbours lets the fitting loss
+    shrink the mapped cloud, and leaves the gap blind, since any pairing of so sparse a batch is nearly optimal.
+    """
+
+    def epsilon(cost: Cost, of_mean: float, of_nearest: float) -> Array:
+        costs = jnp.abs(cost.matrix(y[:256], y))
+        nearest = jnp.where(costs > 0, costs, costs.max()).min(axis=1)
+        return jnp.where(costs.any(), of_mean * costs.mean() + of_nearest * nearest.mean(), 1)
+
+    return epsilon(SquaredEuclidean(), 0.1, 4), epsilon(cost, 0.025, 0.3)
 
 
 @jit_static(2)

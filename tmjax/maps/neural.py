@@ -16,7 +16,10 @@ from tmjax.maps.base import AutodiffMap
 
 
 class NeuralMap(AutodiffMap):
-    """T(x) = x + MLP(x), with gelu after each hidden layer.
+    """T(x) = A x + MLP(x), with gelu after each hidden layer.
+
+    The shortcut A starts as the identity and is trained too, so the hidden layers need not imitate the linear part of
+    a map, which they would get wrong in the tails.
 
     Nothing keeps it invertible in training. Its inverse and log-determinant are found as those of a `FunctionMap` are.
 
@@ -27,6 +30,7 @@ class NeuralMap(AutodiffMap):
         scale: multiplies the starting weights of the last layer. The default starts near the identity, and 0 at it.
     """
 
+    shortcut: Array
     weights: tuple[Array, ...]
     biases: tuple[Array, ...]
 
@@ -36,6 +40,7 @@ class NeuralMap(AutodiffMap):
         dim = as_count(dim, "dim")
         widths = (as_count(n, "Each width in hidden") for n in (hidden if isinstance(hidden, Sequence) else (hidden,)))
         self.weights, self.biases = _start(key, scale, (dim, *widths, dim))
+        self.shortcut = jnp.asarray(np.eye(dim), self.biases[0].dtype)
 
     @property
     def dim(self) -> int:
@@ -53,7 +58,7 @@ class NeuralMap(AutodiffMap):
         h = x.T  # With points along the last axis, the products of the gradient need no transposes.
         for i, (weight, bias) in enumerate(zip(self.weights, self.biases)):
             h = matmul(weight, jax.nn.gelu(h) if i else h) + bias[:, None]
-        return x + h.T
+        return (matmul(self.shortcut, x.T) + h).T
 
 
 @jit_static(2)
