@@ -83,10 +83,10 @@ def gradient_of_divergence(n):
 def main(sizes):
     header("points, dim, epsilon / mean cost", "warm, ms", "cold, s", "x OTT", "x POT", "target: faster")
     for case in itertools.product(sizes, (2, 50), RELATIVE_EPSILONS):
-        mine, ratios = measure(ours, *case, x64=False, seconds=3), []
+        mine, ratios = measure(ours, *case, x64=False, seconds=2), []
         for peer in (ott, pot):
             for logarithms in (False, True):
-                theirs = measure(peer, logarithms, *case, x64=False, seconds=3, repeats=15 * (case[0] < 10_000))
+                theirs = measure(peer, logarithms, *case, x64=False, seconds=1)
                 error = np.abs(theirs.answer - mine.answer)
                 if error[0] < 1e-3 * mine.answer[0] and error[1:].sum() < 0.02 * np.abs(mine.answer[1:]).sum():
                     break

@@ -247,7 +247,7 @@ def test_a_subclass_gets_the_inverse():
 
 def test_neural_map(rng):
     T, x = tm.NeuralMap(jax.random.key(0), 3, (8, 16), scale=0.5), rng.normal(size=(50, 3))
-    assert T.coefficients.shape == (4 * 8 + 9 * 16 + 17 * 3,)
+    assert T.coefficients.shape == (3 * 3 + 4 * 8 + 9 * 16 + 17 * 3,)
     y, log_det = T.forward_and_log_det(x)
     assert np.abs(y - x).max() > 0.1
     differences = np.stack([(np.asarray(T(x + h)) - np.asarray(T(x - h))) / 2e-6 for h in 1e-6 * np.eye(3)], axis=-1)
