@@ -140,9 +140,7 @@ def test_float32_agrees_with_float64(cost, case):
         assert info.converged and value.dtype == dtype
         results.append((value, gradient))
     assert_allclose(results[0][0], results[1][0], rtol=1e-4)
-    # Mass within tol may cross between clusters, which changes a squared cost's gradient by twice that times the way.
-    crossing = 2 * 1e-4 * 300 if (case, cost) == ("clusters", "sqeuclidean") else 0
-    assert_allclose(results[0][1], results[1][1], atol=crossing + 1e-2 * np.abs(results[1][1]).max())
+    assert_allclose(results[0][1], results[1][1], atol=1e-2 * np.abs(results[1][1]).max())
 
 
 def test_failure_is_reported():

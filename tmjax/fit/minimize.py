@@ -185,7 +185,7 @@ class _Minimization(Task):
         stochastic = self.objective.stochastic
         tol = jnp.asarray(self.objective.default_tol() if self.tol is None else self.tol, point.loss.dtype)
         stalled = idle >= self.solver.patience
-        relaxed = (point.excess != 0) & (carry.phase < len(_SLACKS) - 1)
+        relaxed = (jnp.abs(point.excess) > noise) & (carry.phase < len(_SLACKS) - 1)
         overdue = index > (carry.phase + 1) * (self.max_steps // (len(_SLACKS) + 1) + 10)
         tighten = relaxed & (stalled | overdue | (here.gradient_norm <= jnp.maximum(tol, _ROUGH_TOL)))
         # A loss like -log a has no minimum, although its gradient fades as a grows.

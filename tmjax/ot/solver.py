@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from tmjax.core.algebra import dot, matmul
@@ -76,7 +77,8 @@ class _Iteration(NamedTuple):
 
 def solve(problem: Problem) -> Solution:
     """Solve a problem."""
-    probes = problem.costs(problem.x[:: -(-len(problem.x) // _PROBES)])
+    rows = np.random.default_rng(0).permutation(len(problem.x))[:_PROBES]  # A stride could keep to one cluster.
+    probes = problem.costs(problem.x[rows.astype(np.int32)])
     g = probes.min(axis=0)
     epsilon = jnp.maximum(problem.epsilon, _FIRST_EPSILON * dot(problem.b, probes.mean(axis=0) - g))
 
