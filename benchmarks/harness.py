@@ -5,7 +5,6 @@ import resource
 import signal
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,8 +26,8 @@ def measure(setup, *args, x64=True, repeats=15, seconds=10.0, limit=0):
     into the answer to compare. Warm calls stop after `repeats`, or once they have taken `seconds`. If the first call
     takes more than `limit` whole seconds, it is cut off and the result is `None`.
     """
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, setup, args, x64, repeats, seconds, limit).result()
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measure, (setup, args, x64, repeats, seconds, limit))
 
 
 def _measure(setup, args, x64, repeats, seconds, limit):

@@ -1,7 +1,7 @@
 """One entropic solve and its gradient in x, beside OTT-JAX and POT: `python -m benchmarks.sinkhorn [POINTS ...]`.
 
-All run in float32 to an L1 marginal error of 1e-3, on squared Euclidean costs. Each peer runs on the kernel matrix,
-its faster mode, if that gives the right value, and otherwise in logarithms. POT's gradient is formed from its plan.
+All run in float32 to an L1 marginal error of 1e-3, on squared Euclidean costs. Each peer runs on the kernel matrix and in
+logarithms, and the faster mode with the right answer counts. POT's gradient is formed from its plan.
 """
 
 import itertools
@@ -13,6 +13,7 @@ import numpy as np
 from benchmarks.harness import header, measure, number, row, verdict
 
 TOL = 1e-3
+PEER_LIMIT, PEER_COMPILATION = 8, 3  # seconds: a first call cut off at the one gives a lower bound, less the other
 RELATIVE_EPSILONS = (0.05, 0.005)
 
 
@@ -80,20 +81,28 @@ def gradient_of_divergence(n):
     return lambda: jax.value_and_grad(tm.sinkhorn_divergence)(x, y)
 
 
+def ratio(mine, peer, case, modes=(False, True)):
+    """How many times slower a peer is, and whether that is only a lower bound."""
+    times = []
+    for logarithms in modes:
+        theirs = measure(peer, logarithms, *case, x64=False, seconds=0.5, limit=PEER_LIMIT)
+        if theirs is None:
+            times.append((PEER_LIMIT - PEER_COMPILATION, True))
+            continue
+        error = np.abs(theirs.answer - mine.answer)
+        if error[0] < 1e-3 * mine.answer[0] and error[1:].sum() < 0.02 * np.abs(mine.answer[1:]).sum():
+            times.append((theirs.warm, False))
+    assert times, f"{peer.__name__} disagrees at {case}"
+    return min(times)[0] / mine.warm, min(times)[1]
+
+
 def main(sizes):
     header("points, dim, epsilon / mean cost", "warm, ms", "cold, s", "x OTT", "x POT", "target: faster")
     for case in itertools.product(sizes, (2, 50), RELATIVE_EPSILONS):
-        mine, ratios = measure(ours, *case, x64=False, seconds=2), []
-        for peer in (ott, pot):
-            for logarithms in (False, True):
-                theirs = measure(peer, logarithms, *case, x64=False, seconds=1)
-                error = np.abs(theirs.answer - mine.answer)
-                if error[0] < 1e-3 * mine.answer[0] and error[1:].sum() < 0.02 * np.abs(mine.answer[1:]).sum():
-                    break
-            else:
-                raise AssertionError(f"{peer.__name__} disagrees at {case}")
-            ratios.append(theirs.warm / mine.warm)
-        row("{:,}, {}, {}".format(*case), 1e3 * mine.warm, mine.cold, *ratios, verdict(min(ratios) > 1))
+        mine = measure(ours, *case, x64=False, seconds=1)
+        ratios = [ratio(mine, peer, case) for peer in (ott, pot)]
+        cells = ("over " * bound + number(value) for value, bound in ratios)
+        row("{:,}, {}, {}".format(*case), 1e3 * mine.warm, mine.cold, *cells, verdict(min(ratios)[0] > 1))
 
     large = measure(gradient_of_divergence, 20_000, x64=False, repeats=0)
     print(f"\nThe divergence and its gradient at 20,000 points: {number(large.cold)} s cold,", end=" ")

@@ -92,7 +92,7 @@ class FunctionMap(AutodiffMap):
 
     @property
     def width(self) -> int:
-        return (self.dim + 1) * max([6 * self.dim, *(max(value.shape, default=1) for value in self.values)])
+        return self.dim * max([self.dim, *(max(value.shape, default=1) for value in self.values)])
 
     def forward_chunk(self, x: Array) -> Array:
         return jax.vmap(partial(self.function, self.values))(x)
