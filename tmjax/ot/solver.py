@@ -2,7 +2,7 @@
 
 It iterates on scalings of a kernel matrix, which takes matrix-vector products and no exponentials. When the scalings
 grow they are folded into the potentials and the kernel is built again, which keeps float32 in range. A small epsilon
-is approached from a larger one, and Anderson acceleration cuts the iterations by a factor of 5 to 20.
+is approached from a larger one, and Anderson acceleration cuts the iterations several times over.
 """
 
 from typing import NamedTuple
