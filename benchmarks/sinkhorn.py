@@ -1,7 +1,7 @@
 """One entropic solve and its gradient in x, beside OTT-JAX and POT: `python -m benchmarks.sinkhorn [POINTS ...]`.
 
-All run in float32 to an L1 marginal error of 1e-3, on squared Euclidean costs. Each peer runs on the kernel matrix and in
-logarithms, and the faster mode with the right answer counts. POT's gradient is formed from its plan.
+All run in float32 to an L1 marginal error of 1e-3, on squared Euclidean costs. Each peer runs on the kernel matrix and
+in logarithms, and the faster mode with the right answer counts. POT's gradient is formed from its plan.
 """
 
 import itertools

@@ -1,7 +1,8 @@
 """Triangular maps beside MParT and TransportMaps: `python -m benchmarks.triangular [--no-peer]`.
 
 MParT 2.2.1 cannot be installed by pip. Its times were taken on 2 cores of an AMD EPYC where the yardstick took 37 ms,
-and are scaled here by this machine's yardstick. TransportMaps runs here. It is cut off after 40 s, which gives a lower bound.
+and are scaled here by this machine's yardstick. TransportMaps runs here.
+It is cut off after 40 s, which gives a lower bound.
 """
 
 import sys
