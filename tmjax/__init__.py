@@ -1,6 +1,8 @@
 """Transport maps in JAX."""
 
 from tmjax import basis, examples, gp, grid, ot, plot, quadrature
+from tmjax.core.archive import FileError
+from tmjax.core.checkpoint import Interrupted
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.diagnostics import variance_diagnostic
 from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
@@ -31,9 +33,11 @@ __all__ = [
     "ConvergenceWarning",
     "DescriptorError",
     "Distribution",
+    "FileError",
     "Fit",
     "FoldWarning",
     "FunctionMap",
+    "Interrupted",
     "Inverse",
     "Map",
     "MongeFit",

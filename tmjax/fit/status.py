@@ -9,7 +9,6 @@ from jax import Array
 
 from tmjax.core.arrays import is_traced
 from tmjax.core.module import Module
-from tmjax.core.warnings import ConvergenceWarning as ConvergenceWarning
 
 
 class Reason(enum.IntEnum):
@@ -28,8 +27,14 @@ class Reason(enum.IntEnum):
     DIVERGED = 9
     BAD_BATCH = 10
     NO_DATA = 11
+    INTERRUPTED = 12
+    OVERFITTED = 13
+    ACCURATE = 14
+    VALIDATED = 15
+    BUDGET = 16
 
 
+_SUCCESSES = (Reason.CONVERGED, Reason.FINISHED, Reason.ACCURATE, Reason.VALIDATED)
 _WORDS = {
     Reason.RUNNING: "still running",
     Reason.CONVERGED: "converged: the gradient is within tol",
@@ -44,6 +49,11 @@ _WORDS = {
     Reason.DIVERGED: "not converged: the loss diverged",
     Reason.BAD_BATCH: "not converged: a batch holds NaN or infinite points",
     Reason.NO_DATA: "not converged: an iterator gave no usable batch",
+    Reason.INTERRUPTED: "stopped: interrupted",
+    Reason.OVERFITTED: "not converged: the map fits the nodes of its rule, but not the points between them",
+    Reason.ACCURATE: "converged: the variance diagnostic on fresh points is within tol",
+    Reason.VALIDATED: "converged: more terms do not help on held-out data",
+    Reason.BUDGET: "not converged: the budget is spent",
 }
 
 
@@ -54,7 +64,7 @@ class Status(Module):
 
     @property
     def converged(self) -> Array:
-        return (self.code == Reason.CONVERGED.value) | (self.code == Reason.FINISHED.value)
+        return jnp.isin(self.code, np.array(_SUCCESSES, np.int32))
 
     def __int__(self) -> int:
         return int(self.code)

@@ -1,0 +1,1 @@
+"""Fits that choose their own terms or directions."""
