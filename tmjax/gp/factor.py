@@ -4,10 +4,13 @@ A factor is kept as the upper triangle U, with U.T @ U the covariance: LAPACK re
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax.linalg import cholesky, triangular_solve
 
@@ -31,28 +34,68 @@ def factorize(matrix: Array, magnitude: Array, noise: Any = 0.0) -> Factor:
     The fraction starts at ``2 sqrt(n) eps``, the size of the rounding errors, and grows until each pivot keeps half
     of it. If ``64 sqrt(eps)`` is not enough, the matrix is no covariance and the factor is NaN.
     """
-    n, eps = len(matrix), float(jnp.finfo(matrix.dtype).eps)
-    magnitude = jnp.maximum(magnitude, jnp.diagonal(matrix))
-    least = float(jnp.finfo(matrix.dtype).tiny) / eps  # A value with no variance still needs a pivot.
-    magnitude = jnp.where(magnitude < least, eps * magnitude.max(initial=0) + least / eps, magnitude)
-
-    def raised(level: Array, matrix: Array, magnitude: Array, noise: Array) -> tuple[Array, Array]:
-        diagonal = jnp.where(noise < level * magnitude, level * magnitude, noise)
-        return matrix + jnp.where(jnp.eye(n, dtype=bool), diagonal[None], 0), diagonal - noise
-
+    magnitude = _usable(magnitude, matrix)
     fixed = jax.lax.stop_gradient((matrix, magnitude, noise))
+    level, upper = _least_jitter(partial(_attempt, *fixed), fixed[1])
+    matrix, jitter = _raised(matrix, magnitude, noise, level)
+    return Factor(matrix, _factor_of(matrix, upper), jitter)
 
-    def attempt(level: Array) -> tuple[Array, Array, Array]:
-        upper = cholesky(raised(level, *fixed)[0].T, symmetrize_input=False).T
-        return level, upper, (jnp.diagonal(upper) ** 2 >= 0.5 * level * fixed[1]).all()
 
-    level, upper, done = jax.lax.while_loop(
-        lambda state: ~state[2] & (_GROWTH * state[0] <= 64 * eps**0.5) & jnp.isfinite(fixed[1]).all(),
-        lambda state: attempt(_GROWTH * state[0]),
-        attempt(jnp.asarray(2 * max(n, 4) ** 0.5 * eps, matrix.dtype)),
+def factorize_blocks(
+    blocks: Sequence[Array], magnitudes: Sequence[Array], rows: Array
+) -> tuple[list[Array], Array, Array]:
+    """`factorize` for ``block_diag(*blocks) - rows @ rows.T``, at the cost of the blocks alone.
+
+    It returns the factor of each block, the `loads` that are ``rows.T`` whitened by them, and the factor of
+    ``I - loads @ loads.T``.
+    """
+    magnitudes = list(map(_usable, magnitudes, blocks))
+    ones = jnp.ones(rows.shape[1], rows.dtype)
+    fixed = jax.lax.stop_gradient((blocks, magnitudes, rows))
+
+    def remainder(uppers: list[Array], rows: Array) -> tuple[Array, Array]:
+        parts = jnp.split(rows, np.cumsum([len(upper) for upper in uppers])[:-1])
+        loads = jnp.concatenate([whiten(upper, part.T) for upper, part in zip(uppers, parts)], axis=1)
+        return loads, jnp.diag(ones) - inner(loads, loads)
+
+    def attempt(level: Array) -> tuple[Any, Array]:
+        uppers, sound = zip(*(_attempt(block, size, 0.0, level) for block, size in zip(*fixed[:2])))
+        last, last_sound = _attempt(remainder(list(uppers), fixed[2])[1], ones, 0.0, level)
+        return (uppers, last), jnp.stack([*sound, last_sound]).all()
+
+    level, (found, last) = _least_jitter(attempt, jnp.concatenate(fixed[1]))
+    uppers = [_factor_of(_raised(b, size, 0.0, level)[0], u) for b, size, u in zip(blocks, magnitudes, found)]
+    loads, matrix = remainder(uppers, rows)
+    return uppers, loads, _factor_of(_raised(matrix, ones, 0.0, level)[0], last)
+
+
+def _usable(magnitude: Array, matrix: Array) -> Array:
+    """Magnitudes that are no less than the diagonal. A value with no variance still needs a pivot."""
+    eps, magnitude = float(jnp.finfo(matrix.dtype).eps), jnp.maximum(magnitude, jnp.diagonal(matrix))
+    least = float(jnp.finfo(matrix.dtype).tiny) / eps
+    return jnp.where(magnitude < least, eps * magnitude.max(initial=0) + least / eps, magnitude)
+
+
+def _raised(matrix: Array, magnitude: Array, noise: Any, level: Array) -> tuple[Array, Array]:
+    diagonal = jnp.where(noise < level * magnitude, level * magnitude, noise)
+    return matrix + jnp.where(jnp.eye(len(matrix), dtype=bool), diagonal[None], 0), diagonal - noise
+
+
+def _attempt(matrix: Array, magnitude: Array, noise: Any, level: Array) -> tuple[Array, Array]:
+    upper = cholesky(_raised(matrix, magnitude, noise, level)[0].T, symmetrize_input=False).T
+    return upper, (jnp.diagonal(upper) ** 2 >= 0.5 * level * magnitude).all()
+
+
+def _least_jitter(attempt: Callable[[Array], tuple[Any, Array]], magnitude: Array) -> tuple[Array, Any]:
+    """The first level of jitter at which an attempt is sound, and its factors, which are NaN if there is none."""
+    eps = float(jnp.finfo(magnitude.dtype).eps)
+    level = jnp.asarray(2 * max(len(magnitude), 4) ** 0.5 * eps, magnitude.dtype)
+    level, factors, sound = jax.lax.while_loop(
+        lambda state: ~state[2] & (_GROWTH * state[0] <= 64 * eps**0.5) & jnp.isfinite(magnitude).all(),
+        lambda state: (_GROWTH * state[0], *attempt(_GROWTH * state[0])),
+        (level, *attempt(level)),
     )
-    matrix, jitter = raised(level, matrix, magnitude, noise)
-    return Factor(matrix, _factor_of(matrix, jnp.where(done, upper, jnp.nan)), jitter)
+    return level, jax.tree.map(lambda upper: jnp.where(sound, upper, jnp.nan), factors)
 
 
 @jax.custom_jvp

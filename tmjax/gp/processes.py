@@ -79,6 +79,8 @@ class Summand:
         return terms
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class Process(Algebra):
     """A Gaussian process of mean 0. Processes add, and multiply by a number or by a function of one point."""
 

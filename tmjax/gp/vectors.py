@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tmjax.core.algebra import matmul
 from tmjax.core.arrays import is_traced
-from tmjax.core.module import Module
 from tmjax.gp.latents import Latent, check_names
 from tmjax.gp.matrices import as_matrices
 from tmjax.gp.points import as_numbers, on_host
@@ -49,8 +48,8 @@ class Term(NamedTuple):
         return Term(self.latent, (matmul if is_traced((matrix, self.weights)) else np.matmul)(matrix, self.weights))
 
 
-class Algebra(Module):
-    """The operators that follow from adding and scaling."""
+class Algebra:
+    """The operators that follow from adding and scaling. Its subclasses are dataclasses, which are quick to make."""
 
     __array_ufunc__ = None
 
@@ -91,6 +90,8 @@ class Algebra(Module):
             raise TypeError("A product or ratio of Gaussians is not linear, and not Gaussian. Compute it from draws.")
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class Vector(Algebra):
     """A Gaussian array of prior mean 0, such as a process at some points.
 
@@ -99,7 +100,7 @@ class Vector(Algebra):
     """
 
     terms: tuple[Term, ...]
-    shape: tuple[int, ...] = eqx.field(static=True)
+    shape: tuple[int, ...] = field(metadata={"static": True})
 
     @property
     def size(self) -> int:
