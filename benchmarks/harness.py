@@ -1,6 +1,7 @@
 """Timing one piece of work in a new process, and printing tables."""
 
 import multiprocessing
+import os
 import resource
 import signal
 import sys
@@ -8,6 +9,8 @@ import time
 from typing import Any, NamedTuple
 
 import numpy as np
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share one GPU.
 
 
 class Timing(NamedTuple):

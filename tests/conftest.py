@@ -1,10 +1,13 @@
 """Tests run in float64, with implicit rank promotion forbidden, unless they ask for the `float32` fixture."""
 
+import os
+
 import jax
 import matplotlib
 import numpy as np
 import pytest
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one GPU.
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 matplotlib.use("Agg")

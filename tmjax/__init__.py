@@ -6,6 +6,7 @@ from tmjax.core.checkpoint import Interrupted
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.diagnostics import variance_diagnostic
 from tmjax.distributions import Distribution, Normal, Pushforward, StandardNormal, pullback
+from tmjax.fit.batch import fit_many
 from tmjax.fit.common import Fit
 from tmjax.fit.density import fit_density
 from tmjax.fit.losses import density_loss, sample_loss
@@ -52,6 +53,7 @@ __all__ = [
     "density_loss",
     "examples",
     "fit_density",
+    "fit_many",
     "fit_monge",
     "fit_samples",
     "gp",

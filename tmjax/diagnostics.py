@@ -8,7 +8,8 @@ from jax import Array
 from tmjax.core.arrays import promote
 from tmjax.core.jit import jit
 from tmjax.distributions import LogDensity, as_distribution, pullback
-from tmjax.fit.losses import reference_nodes, weighted_sum
+from tmjax.fit.losses import reference_nodes
+from tmjax.fit.points import weighted_sum
 from tmjax.maps.base import Map, check_map
 from tmjax.quadrature import Rule
 

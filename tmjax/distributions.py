@@ -25,6 +25,7 @@ from tmjax.core.arrays import (
     promote,
 )
 from tmjax.core.chunks import map_points
+from tmjax.core.devices import on_any_mesh
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed, trace_scalar
@@ -252,6 +253,7 @@ def pullback(T: Map, log_density: LogDensity) -> Callable[[Any], Array]:
     """
     check_map(T, "T")
 
+    @on_any_mesh
     def pulled(z: Any) -> Array:
         S, z = promote((T, as_points(z, T.dim, "z")))
         return _pulled(S, trace_density(log_density, T.dim, z.dtype), z)

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import scipy.linalg  # noqa: F401  JAX takes LAPACK from here, and would otherwise stop to import it during a first fit.
 from jax import Array
 
+from tmjax.core.devices import on_cpu
+
 Tree = TypeVar("Tree")
 
 
 def full_precision() -> str | None:
     """The `precision` of an accurate product. A CPU has it by default, and can be slower when it is asked for."""
-    return None if jax.default_backend() == "cpu" else "highest"
+    return None if on_cpu() else "highest"
 
 
 def matmul(a: Array, b: Array) -> Array:

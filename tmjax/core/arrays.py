@@ -1,5 +1,6 @@
 """Turning what users pass into arrays, and the checks on it."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -7,6 +8,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from tmjax.core.devices import is_sharded
 
 Tree = TypeVar("Tree")
 Option = TypeVar("Option")
@@ -66,18 +69,27 @@ def as_weights(value: Any, n: int, name: str) -> Any:
         raise ValueError(f"{name} has shape {weights.shape}, but ({n},) was expected: one weight for each point.")
     if is_traced(weights):
         return jnp.where(weights < 0, jnp.nan, weights / weights.sum())
-    weights = np.asarray(weights, np.float64)
+    weights = weights if is_sharded(weights) else np.asarray(weights, np.float64)
     check_finite(weights, name)
     if weights.min() < 0 or not weights.any():
         raise ValueError(f"{name} must be non-negative and not all zero, but the smallest is {weights.min():g}.")
     return weights / weights.sum()
 
 
+def inspectable(values: Any) -> Any:
+    """Known values in the form that is cheapest to check: NumPy's, unless that means gathering them from devices."""
+    return values if is_sharded(values) else np.asarray(values)
+
+
 def check_finite(values: Any, name: str) -> None:
     """Raise if an array whose value is known holds NaN or infinity."""
-    if is_traced(values) or np.isfinite(values).all():
+    if is_traced(values):
         return
-    bad = np.argwhere(~np.isfinite(np.atleast_1d(values)))
+    values = inspectable(values)
+    if math.isfinite(values.min(initial=0)) and math.isfinite(values.max(initial=0)):  # This needs no working memory.
+        return
+    xp: Any = jnp if is_sharded(values) else np
+    bad = np.asarray(xp.argwhere(~xp.isfinite(xp.atleast_1d(values))))
     place = f"row {bad[0, 0]}, column {bad[0, 1]}" if bad.shape[1] == 2 else f"index {', '.join(map(str, bad[0]))}"
     raise ValueError(
         f"{name} must be finite, but {len(bad)} of its values are NaN or infinite, the first at {place}. "
@@ -110,11 +122,14 @@ def is_zero(value: Any) -> bool:
     )
 
 
+def is_key(value: Any) -> bool:
+    """Whether this is an array of new-style random keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def check_key(key: Any) -> None:
     """Raise unless `key` is one JAX random key, of either style."""
-    dtype = getattr(key, "dtype", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (key.ndim == 0 if typed else dtype == np.uint32 and key.ndim == 1):
+    if not (key.ndim == 0 if is_key(key) else getattr(key, "dtype", None) == np.uint32 and key.ndim == 1):
         raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), but is {key!r}.")
 
 

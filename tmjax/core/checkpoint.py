@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tmjax.core.archive import FileError, PathLike, read_archive, write_archive
-from tmjax.core.arrays import is_traced
+from tmjax.core.arrays import is_key, is_traced
 
 _SECONDS_BETWEEN_WRITES = 10.0
 
@@ -43,11 +42,30 @@ class Checkpoint:
             return None
         header, arrays = read_archive(self.path)
         if header != self.header:
-            raise FileError(
-                f"{self.path} is not a checkpoint of this call of {self.header['checkpoint']}: the data, the key or an "
-                "option differs. Repeat the call that wrote it, choose another path, or delete the file."
-            )
+            raise self._mismatch()
         return arrays
+
+    def read_tree(self, like: Any) -> Any:
+        """The pytree of `write_tree`, or `None`. It must match `like`, but for the length of each first axis."""
+        if (arrays := self.read()) is None:
+            return None
+        leaves, structure = jax.tree.flatten(like)
+        if [(a.shape[1:], a.dtype) for a in leaves] != [(a.shape[1:], a.dtype) for a in arrays.values()]:
+            raise self._mismatch()
+        return jax.tree.unflatten(structure, list(arrays.values()))
+
+    def confirm(self, fresh: Any, kept: Any) -> None:
+        """Raise unless the first results, worked out again, are those in the file. This sees a changed function."""
+        for a, b in zip(*(map(np.asarray, jax.tree.leaves(tree)) for tree in (fresh, kept))):
+            close = np.finfo(a.dtype).eps ** 0.6 if a.dtype.kind == "f" else 0
+            if not np.allclose(a, b, 0, close * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True):
+                raise self._mismatch()
+
+    def _mismatch(self) -> FileError:
+        return FileError(
+            f"{self.path} is not a checkpoint of this call of {self.header['checkpoint']}: the data, the key or an "
+            "option differs. Repeat the call that wrote it, choose another path, or delete the file."
+        )
 
     @property
     def due(self) -> bool:
@@ -60,12 +78,15 @@ class Checkpoint:
             write_archive(self.path, self.header, {name: np.asarray(array) for name, array in arrays.items()})
             self.written = time.monotonic()
 
+    def write_tree(self, tree: Any) -> None:
+        """`write` the leaves of a pytree."""
+        self.write({str(i): leaf for i, leaf in enumerate(jax.tree.leaves(tree))})
+
 
 def _digest(problem: Any) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for leaf in jax.tree.leaves(problem):
-        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf)
+        array = np.ascontiguousarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

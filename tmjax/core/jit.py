@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from tmjax.core.devices import on_any_mesh
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Where XLA still has its older CPU code generator, that compiles the many small kernels of a fit in half the time.
@@ -32,6 +34,7 @@ def _options() -> dict[str, Any]:
 
 def jit(function: Function, static: Sequence[int] = ()) -> Function:
     """Compile a function of positional arguments. Compiler options are allowed only outside any transformation."""
+    function = on_any_mesh(function)
     nested = jax.jit(function, static_argnums=static)
     outermost = cache(lambda: jax.jit(function, static_argnums=static, compiler_options=_options()))
 

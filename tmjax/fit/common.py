@@ -1,5 +1,6 @@
 """What density and sample fits share: their result, their options, and the way from an objective to the result."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,12 +13,14 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import as_count, check_key, check_non_negative, is_traced
+from tmjax.core.chunks import chunk_size, map_rows
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.tracing import trace_scalar
-from tmjax.distributions import Distribution, Pushforward
+from tmjax.distributions import Distribution, Pushforward, Shape, as_shape
 from tmjax.fit.losses import Outer
 from tmjax.fit.minimize import Minimum, Objective, Settings, minimize
-from tmjax.fit.objective import FixedPoints, FreshPoints, Penalties, minibatch
+from tmjax.fit.objective import FixedPoints, FreshPoints, Penalties
+from tmjax.fit.points import Points, Rows
 from tmjax.fit.profiled import Profiled, can_profile
 from tmjax.fit.standardize import Standardized
 from tmjax.fit.status import Reason
@@ -26,6 +29,7 @@ from tmjax.maps.compose import Compose, Inverse
 from tmjax.maps.triangular.map import TriangularMap
 
 _MOST_NODES = 1000
+_MOST_CHECKED = 100_000
 
 
 class Fit(Minimum):
@@ -46,7 +50,14 @@ class Fit(Minimum):
         """The fitted distribution."""
         return Pushforward(Inverse(self.map) if self.to_reference else self.map, self.reference)
 
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        """Draws from the distribution. A stack of fits gives independent ones, ``(*members, *shape, dim)``."""
+        check_key(key)
+        return _sample(self, key, as_shape(shape))
+
     def __repr__(self) -> str:
+        if np.ndim(self.loss):
+            return f"Fit(stacked {np.shape(self.loss)}, status={self.status}, inner={self.inner})"
         return f"Fit(loss={self.loss}, steps={self.steps}, status={self.status}, inner={self.inner})"
 
 
@@ -62,11 +73,10 @@ class Problem:
     template: Standardized
     penalties: Penalties
     outer: Outer
-    points: Array
-    weights: Array
+    points: Points
     reference: Distribution
     to_reference: bool
-    draw: Callable[[Array], tuple[Array, Array]] | None
+    draw: Callable[[Array], Rows] | None
     key: Any
     explain: Callable[[Standardized], None]
 
@@ -76,7 +86,7 @@ class Problem:
             return FreshPoints(T, self.penalties, self.outer, T.inner.coefficients, self.draw, self.key)
         plain = self.penalties.custom is None and self.penalties.frozen is None
         profile = may_profile and plain and can_profile(T.split_fixed()[1])
-        return _fixed_points(T, self.penalties, self.outer, self.points, self.weights, profile)
+        return _fixed_points(T, self.penalties, self.outer, self.points, profile)
 
 
 def solve(problem: Problem, settings: Settings, may_profile: bool = False) -> Fit:
@@ -90,7 +100,7 @@ def solve(problem: Problem, settings: Settings, may_profile: bool = False) -> Fi
             return solve(replace(problem, template=finer), settings, may_profile)
     fields = vars(minimum)
     if isinstance(objective, FreshPoints):
-        fields = fields | {"loss": _full_loss(objective, T, problem.points, problem.weights)}
+        fields = fields | {"loss": _full_loss(objective, T, problem.points)}
     whole = T.inner if T.before is None and T.after is None else T
     return Fit(**fields, map=whole, inner=T.inner, reference=problem.reference, to_reference=problem.to_reference)
 
@@ -122,16 +132,12 @@ def as_penalties(inner: Map, dtype: Any, l2: Any, penalty: Any, frozen: Any) -> 
     return Penalties(l2.astype(dtype) if is_traced(l2) else np.asarray(l2, dtype), custom, frozen)
 
 
-def as_minibatches(points: Array, weights: Array, batch_size: int | None, key: Any) -> Any:
+def as_minibatches(points: Points, batch_size: int | None, key: Any) -> Any:
     """A `draw` function for minibatches, or `None` without them."""
     if batch_size is None:
         return None
     require_key(key, "batch_size")
-    if not is_traced(weights) and np.asarray(weights).min() < 0:
-        raise ValueError("batch_size draws nodes by their weights, but this rule has negative ones. Use another rule.")
-    equal = np.full(as_count(batch_size, "batch_size"), 1 / batch_size, points.dtype)
-    cumulative = jnp.cumsum(jnp.where(weights < 0, jnp.nan, weights))
-    return jax.tree_util.Partial(minibatch, points, cumulative, equal)
+    return points.sampler(as_count(batch_size, "batch_size"))
 
 
 def require_key(key: Any, reason: str) -> None:
@@ -149,7 +155,7 @@ def _is_triangular(node: Any) -> bool:
     return isinstance(node, TriangularMap)
 
 
-def _refined(T: Standardized, points: Array) -> Standardized | None:
+def _refined(T: Standardized, points: Points) -> Standardized | None:
     """The map with twice the Gauss nodes in its integrals, if that changes its values at the fit's points."""
 
     def doubled(part: Any) -> Any:
@@ -164,19 +170,24 @@ def _refined(T: Standardized, points: Array) -> Standardized | None:
     return finer if _differ(T, finer, points) else None
 
 
+@jit_static(2)
+def _sample(fit: Fit, key: Array, shape: tuple[int, ...]) -> Array:
+    if not fit.loss.ndim:
+        return fit.distribution.sample(key, shape)
+    size = chunk_size(len(fit), max(1, math.prod(shape) * fit.map.width))
+    return map_rows(lambda member: _sample(member[0], member[1], shape), (fit, jax.random.split(key, len(fit))), size)
+
+
 @jit
-def _differ(coarse: Standardized, fine: Standardized, points: Array) -> Array:
-    a, b = (Compose(*(layer for layer in T.layers if layer is not T.after))(points) for T in (coarse, fine))
+def _differ(coarse: Standardized, fine: Standardized, points: Points) -> Array:
+    x = points.thinned(_MOST_CHECKED)[0]
+    a, b = (Compose(*(layer for layer in T.layers if layer is not T.after))(x) for T in (coarse, fine))
     return (jnp.abs(a - b) > max(5e-7, 100 * jnp.finfo(a.dtype).eps) * (1 + jnp.abs(b))).any()
 
 
-@jit_static(5)
-def _fixed_points(
-    T: Standardized, penalties: Penalties, outer: Outer, points: Array, weights: Array, profile: bool
-) -> Objective:
-    if profile:
-        return Profiled.build(T, penalties.l2, points, weights)
-    return FixedPoints.build(T, penalties, outer, points, weights)
+@jit_static(4)
+def _fixed_points(T: Standardized, penalties: Penalties, outer: Outer, points: Points, profile: bool) -> Objective:
+    return Profiled.build(T, penalties.l2, points) if profile else FixedPoints.build(T, penalties, outer, points)
 
 
 _full_loss = jit(FreshPoints.loss_at)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import cast, common_dtype, is_traced
+from tmjax.core.devices import on_any_mesh
 from tmjax.core.jit import is_eager
 from tmjax.core.tracing import trace
 from tmjax.distributions import Distribution, LogDensity, StandardNormal, as_distribution, trace_density
@@ -17,12 +18,14 @@ from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_temp
 from tmjax.fit.locate import Energy, locate
 from tmjax.fit.losses import reference_nodes
 from tmjax.fit.minimize import Control, Settings
+from tmjax.fit.points import Stored
 from tmjax.fit.standardize import Standardized, moment_match, split_core
 from tmjax.maps.base import Map, check_map
 from tmjax.maps.compose import Compose, Inverse
 from tmjax.quadrature import Rule
 
 
+@on_any_mesh
 def fit_density(
     T: Map,
     log_density: LogDensity,
@@ -76,28 +79,28 @@ def fit_density(
         if batch_size is not None:
             raise ValueError("batch_size does not apply to fresh nodes: the rule's own size is the batch size.")
         draw = trace(lambda key: nodes_and_weights(rule(key)), key, name="rule")
-        nodes, weights = draw(key)
+        nodes = Stored(*draw(key))
     else:
-        nodes, weights = nodes_and_weights(rule)
-        draw = as_minibatches(nodes, weights, batch_size, key)
+        nodes = Stored(*nodes_and_weights(rule))
+        draw = as_minibatches(nodes, batch_size, key)
     penalties = as_penalties(template.inner, dtype, l2, penalty, frozen)
     if needs_stages:
-        template = _with_stages(template.inner, target, nodes, weights, reference)
+        template = _with_stages(template.inner, target, nodes, reference)
 
-    explain = partial(_explain_start, target=target, nodes=nodes)
-    fit = solve(Problem(template, penalties, target, nodes, weights, reference, False, draw, key, explain), settings)
+    explain = partial(_explain_start, target=target, nodes=nodes.points)
+    fit = solve(Problem(template, penalties, target, nodes, reference, False, draw, key, explain), settings)
     fit.warn_unless_converged("fit_density", stacklevel=2)
     return fit
 
 
-def _with_stages(T: Map, target: Any, nodes: Array, weights: Array, reference: Distribution) -> Standardized:
+def _with_stages(T: Map, target: Any, nodes: Stored, reference: Distribution) -> Standardized:
     head, _, tail = split_core(T)
     before = None
     if head or not isinstance(reference, StandardNormal):
-        before = Inverse(moment_match(Compose(*head)(nodes) if head else nodes, weights, T.is_dense))
+        before = Inverse(moment_match(nodes.through(Compose(*head))[0] if head else nodes, T.is_dense))
     energy = Energy(target, Compose(*tail) if tail else None)
     energy = energy if is_eager() else jax.lax.stop_gradient(energy)
-    return Standardized(T, before, locate(energy, T.dim, nodes.dtype, T.is_dense))
+    return Standardized(T, before, locate(energy, T.dim, nodes.points.dtype, T.is_dense))
 
 
 def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:

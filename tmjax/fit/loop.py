@@ -16,12 +16,16 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
+from tmjax.core.checkpoint import Checkpoint
+from tmjax.core.devices import is_sharded, member_by_member
 from tmjax.core.jit import jit
 from tmjax.core.module import Module
+from tmjax.core.progress import Bar
 from tmjax.fit.status import Reason
 
 _SEGMENT_SECONDS = 0.25
-_BAR_DELAY_SECONDS = 3.0
+_CONFIRMED_ROWS = 3
+_SHARED_SEGMENT = 16  # Processes that work together must all pause at the same steps.
 
 
 class Task(Module):
@@ -130,69 +134,84 @@ def _advance(task: Task, state: State, until: Any) -> State:
     return jax.lax.while_loop(lambda state: (state.code == Reason.RUNNING.value) & (state.rows < until), step, state)
 
 
-advance = jit(_advance)
+advance = jit(member_by_member(_advance))
 _advance_at_length = jax.jit(_advance)
 
 
-def run(
-    task: Task, state: State, steps: int, monitor: Monitor, feed: Callable[[int, int], tuple[Task, int]] | None = None
-) -> State:
-    """Run a task, which must stop by itself within `steps` steps.
+Feed = Callable[[int, int], tuple[Task, int]]
+"""Gives the task for the rows of the history from a start to a stop, which it may bring forward."""
 
-    ``feed(start, stop)``, if given, supplies the task for those rows of the history, and may bring `stop` forward;
-    if that leaves no rows, the run ends.
-    """
+
+def run(
+    task: Task,
+    state: State,
+    steps: int,
+    monitor: Monitor,
+    feed: Feed | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> State:
+    """Run a task, which must stop by itself within `steps` steps. It also ends if `feed` leaves it no rows."""
     if is_traced((task, state)):
         if monitor.listens or monitor.time_limit is not None or feed is not None:
             raise ValueError("trace=, callback=, time_limit= and iterators need an eager fit, outside jit and vmap.")
         return advance(task, state, np.int32(steps + 1))
 
-    bar, stepping = None, 0.0
-    rows, size, step = 0, 1, None
-    try:
-        while True:
-            until = rows + size
-            if monitor.listens and step is not None:
-                until = min(until, rows + monitor.every - step % monitor.every)
-            began = time.perf_counter()
-            if feed is not None:
-                task, until = feed(rows, until)
-                if until == rows:
-                    return state._replace(code=jnp.int32(Reason.NO_DATA))
-            state = (_advance_at_length if task.is_long else advance)(task, state, np.int32(until))
-            code, took = int(state.code), time.perf_counter() - began
-            stepping += took if rows else 0  # The first segment compiles.
-            size = int(np.clip((until - rows) * _SEGMENT_SECONDS / took, 1, 16 * (until - rows)))
-            rows = int(state.rows)
+    def segment(state: State, until: int) -> State:
+        fed, until = (task, until) if feed is None else feed(int(state.rows), until)
+        if until == int(state.rows):
+            return state._replace(code=jnp.int32(Reason.NO_DATA))
+        return (_advance_at_length if task.is_long else advance)(fed, state, np.int32(until))
 
-            if bar is None and (monitor.progress or (monitor.progress is None and stepping > _BAR_DELAY_SECONDS)):
-                bar = _progress_bar(steps)
-            if bar is not None or monitor.listens:
-                step, figures = task.report(jax.device_get(state.history), rows)
-                if bar is not None:
-                    bar.set_postfix_str(_format(figures), refresh=False)
-                    bar.update(step - bar.n)
-                due = step % monitor.every == 0 or code != Reason.RUNNING
-                if due and monitor.tell(task, state, step, figures) and code == Reason.RUNNING:
-                    return state._replace(code=jnp.int32(Reason.CALLBACK))
-            if code != Reason.RUNNING:
-                return state
-            if monitor.time_limit is not None and monitor.elapsed >= monitor.time_limit:
-                return state._replace(code=jnp.int32(Reason.TIME_LIMIT))
-    finally:
-        if bar is not None:
-            bar.close()
+    shared = jax.process_count() > 1 and any(map(is_sharded, jax.tree.leaves(task)))
+    if shared and monitor.time_limit is not None:
+        raise ValueError("time_limit= would stop the processes of a distributed fit at different steps. Use max_steps.")
+    if checkpoint is not None:
+        state = _resumed(state, checkpoint, segment, feed)
+    rows, size, step, stop = int(state.rows), 1, None, Reason(int(state.code))
+    with Bar(steps, "step", monitor.progress) as bar:
+        try:
+            while stop == Reason.RUNNING:
+                until, began = rows + size, time.perf_counter()
+                if monitor.listens and step is not None:
+                    until = min(until, rows + monitor.every - step % monitor.every)
+                state = segment(state, until)
+                stop, taken, rows = Reason(int(state.code)), int(state.rows) - rows, int(state.rows)
+                paced = taken * min(_SEGMENT_SECONDS / (time.perf_counter() - began), 16)
+                size = _SHARED_SEGMENT if shared else max(1, int(paced))
+                if taken and (bar.visible or monitor.listens):
+                    step, figures = task.report(jax.device_get(state.history), rows)
+                    bar.show(step, _format(figures))
+                    due = step % monitor.every == 0 or stop != Reason.RUNNING
+                    if due and monitor.tell(task, state, step, figures) and stop == Reason.RUNNING:
+                        stop = Reason.CALLBACK
+                if stop == Reason.RUNNING and monitor.time_limit is not None and monitor.elapsed >= monitor.time_limit:
+                    stop = Reason.TIME_LIMIT
+                if checkpoint is not None and checkpoint.due and int(state.code) == Reason.RUNNING:
+                    checkpoint.write_tree(state)
+        except KeyboardInterrupt:
+            if not int(state.rows):
+                raise
+            stop = Reason.INTERRUPTED
+    if checkpoint is not None and int(state.code) <= Reason.FINISHED:
+        checkpoint.write_tree(state)
+    return state if stop == int(state.code) else state._replace(code=jnp.int32(stop))
+
+
+def _resumed(state: State, checkpoint: Checkpoint, segment: Callable[[State, int], State], feed: Feed | None) -> State:
+    """The state in a checkpoint, if there is one, with the data that it has used taken from the feed."""
+    if (kept := checkpoint.read_tree(state)) is None:
+        return state
+    while (row := int(state.rows)) < min(_CONFIRMED_ROWS, kept.rows) and int(state.code) == Reason.RUNNING:
+        state = segment(state, row + 1)
+    checkpoint.confirm(*(jax.tree.map(lambda column: np.asarray(column)[:row], s.history) for s in (state, kept)))
+    while feed is not None and row < kept.rows and row < (end := feed(row, int(kept.rows))[1]):
+        row = end
+    return kept
 
 
 @jit
 def _solution(task: Task, carry: Any) -> Any:
     return task.solution(carry)
-
-
-def _progress_bar(steps: int) -> Any:
-    from tqdm import tqdm  # slow to import
-
-    return tqdm(total=steps, unit="step")
 
 
 def _format(figures: dict[str, float]) -> str:

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tmjax.core.arrays import as_rows, as_weights, cast, common_dtype
-from tmjax.core.chunks import split_weighted, sum_chunks
-from tmjax.core.jit import jit
+from tmjax.core.arrays import cast, common_dtype
+from tmjax.core.chunks import sum_chunks
+from tmjax.core.devices import on_any_mesh
+from tmjax.core.jit import jit_static
 from tmjax.distributions import Distribution, LogDensity, as_distribution, trace_density
+from tmjax.fit.points import Points, Stored, as_samples, as_weighted, weighted_sum
 from tmjax.maps.base import Map, check_map
 from tmjax.quadrature import Rule
 
@@ -22,6 +24,7 @@ Outer = Distribution | Callable[[Array], Array]
 """What scores a map's outputs: a distribution, or a traced log-density of one point."""
 
 
+@on_any_mesh
 def density_loss(T: Map, log_density: LogDensity, rule: Rule, *, reference: Any = None) -> Array:
     """``-sum of w_i [log_density(T(z_i)) + log |det T'(z_i)|]``, over the nodes and weights of a rule.
 
@@ -29,15 +32,19 @@ def density_loss(T: Map, log_density: LogDensity, rule: Rule, *, reference: Any 
     """
     check_map(T, "T")
     nodes = reference_nodes(rule, as_distribution(reference, T.dim, "reference"))
-    return _loss(T, trace_density(log_density, T.dim, common_dtype((T, nodes))), nodes, rule.weights)
+    dtype = common_dtype((T, nodes))
+    return _loss(T, trace_density(log_density, T.dim, dtype), Stored(nodes, rule.weights), dtype)
 
 
+@on_any_mesh
 def sample_loss(S: Map, samples: Any, weights: Any = None, *, reference: Any = None) -> Array:
     """The mean negative log-likelihood of `samples` ``(n, dim)``, where S carries them to the reference."""
     check_map(S, "S")
-    samples = as_rows(samples, S.dim, "samples")
-    weights = None if weights is None else as_weights(weights, len(samples), "weights")
-    return _loss(S, as_distribution(reference, S.dim, "reference"), samples, weights)
+    samples, weights = as_samples(samples, weights, S.dim)
+    dtype = common_dtype((S, samples))
+    points = as_weighted(samples, weights, dtype)
+    loss = _loss(S, as_distribution(reference, S.dim, "reference"), points, dtype)
+    return loss if isinstance(points, Stored) else loss.block_until_ready()
 
 
 def reference_nodes(rule: Rule, reference: Distribution) -> Array:
@@ -60,11 +67,6 @@ def score(outer: Outer, y: Array) -> Array:
     return outer.log_density(y) if isinstance(outer, Distribution) else jax.vmap(outer)(y)
 
 
-def weighted_sum(weights: Array, values: Array) -> Array:
-    """A sum in which a weight of 0 cancels even an infinite value."""
-    return jnp.sum(weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values))
-
-
 def chunk_loss(shared: tuple[Map, Outer, Array | None], chunk: tuple[Array, Array, Any]) -> tuple[Array, Array]:
     """The loss of some points, their weights and what `Map.prepare` made of them; and the part due to the slack."""
     (T, outer, slack), (x, weights, prepared) = shared, chunk
@@ -74,16 +76,14 @@ def chunk_loss(shared: tuple[Map, Outer, Array | None], chunk: tuple[Array, Arra
     return loss, jnp.zeros_like(loss) if excess is None else -weighted_sum(weights, excess)
 
 
-def pullback_loss(
-    T: Map, outer: Outer, points: Array, weights: Array, slack: Array | None = None
-) -> tuple[Array, Array]:
-    """`chunk_loss` for any number of weighted points, which have the dtype of the map."""
-    return sum_chunks(chunk_loss, (T, outer, slack), (*split_weighted(points, weights, T.width), None))
+def pullback_loss(T: Map, outer: Outer, points: Points, slack: Array | None = None) -> tuple[Array, Array]:
+    """`chunk_loss` for any number of points, which have the dtype of the map."""
+    return sum_chunks(
+        lambda shared, rows: chunk_loss(shared, (rows[0], rows[1], None)), (T, outer, slack), points.chunks(T.width)
+    )
 
 
-@jit
-def _loss(T: Map, outer: Outer, points: Array, weights: Array | None) -> Array:
-    dtype = common_dtype((T, points))
-    weights = jnp.full(len(points), 1 / len(points)) if weights is None else weights
-    T, points, weights = cast((T, points, weights), dtype)
-    return pullback_loss(T, cast(outer, dtype) if isinstance(outer, Distribution) else outer, points, weights)[0]
+@jit_static(3)
+def _loss(T: Map, outer: Outer, points: Points, dtype: Any) -> Array:
+    outer = cast(outer, dtype) if isinstance(outer, Distribution) else outer
+    return pullback_loss(cast(T, dtype), outer, cast(points, dtype))[0]

@@ -13,6 +13,7 @@ from jax import Array
 
 from tmjax.core.algebra import dot, select
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
+from tmjax.core.checkpoint import Interrupted
 from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.warnings import ConvergenceWarning
@@ -20,7 +21,7 @@ from tmjax.fit.implicit import at_minimum
 from tmjax.fit.loop import Monitor, Monitoring, State, Task, blank_history, run
 from tmjax.fit.solvers import as_solver
 from tmjax.fit.solvers.base import Evaluations, Loss, Point, Solver
-from tmjax.fit.status import Reason, Status, first_reason
+from tmjax.fit.status import Outcome, Reason, Status, first_reason
 
 _SLACKS = (0.1, 0.01, 0.001, 0.0)
 _ROUGH_TOL = 3e-4  # enough for a stand-in that is about to change
@@ -107,30 +108,21 @@ class Settings:
         return cls(optimizer=optimizer, max_steps=max_steps, monitor=Monitor(**rest), **tolerances)
 
 
-class Minimum(Module):
-    """The outcome of a minimisation.
+class Minimum(Outcome):
+    """The outcome of a minimisation, with the fields of `Outcome`.
 
     Attributes:
-        loss: the objective at the end, penalties included.
-        status: why it stopped; this prints as words.
-        steps: how many steps it took.
         evaluations: counts of the `loss`, `gradient` and `hessian` products.
         history: `loss` and `gradient_norm`, of which the first ``steps + 1`` entries are filled.
     """
 
-    loss: Array
-    status: Status
-    steps: Array
     evaluations: Evaluations
     history: History
 
-    @property
-    def converged(self) -> Array:
-        """Whether the gradient came within tolerance, or a stochastic fit ended with finite values."""
-        return self.status.converged
-
     def warn_unless_converged(self, caller: str, stacklevel: int) -> None:
-        """Warn about an eager fit that stopped short, unless the user's own rule stopped it."""
+        """Warn about an eager fit that stopped short, unless the user's own rule stopped it. Pass on Ctrl-C."""
+        if not is_traced(self.status) and int(self.status) == Reason.INTERRUPTED:
+            raise Interrupted(self)
         if is_traced(self.status) or int(self.status) not in _ADVICE:
             return
         gradient = np.asarray(self.history.gradient_norm)[int(self.steps)]

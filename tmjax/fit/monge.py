@@ -13,16 +13,17 @@ import optax
 from jax import Array
 
 from tmjax.core.algebra import select
+from tmjax.core.archive import PathLike
 from tmjax.core.arrays import as_count, cast, check_key, check_non_negative, common_dtype, is_traced, is_zero
+from tmjax.core.checkpoint import Checkpoint, Interrupted
 from tmjax.core.jit import jit, jit_static
-from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed, trace, trace_scalar
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.fit.clouds import Batches, Stream, as_batches, as_points_of
 from tmjax.fit.loop import Monitor, Monitoring, State, blank_history, run
 from tmjax.fit.monge_loss import Carry, Model, MongeLoss, Scores, Training, Validation
 from tmjax.fit.solvers.optax import keyed_optimizer, like
-from tmjax.fit.status import Reason, Status
+from tmjax.fit.status import Outcome, Reason, Status
 from tmjax.maps.base import Map
 from tmjax.ot.costs import Cost, SquaredEuclidean, as_cost
 
@@ -36,7 +37,7 @@ class MongeHistory(NamedTuple):
     validation: Scores | None
 
 
-class MongeFit(Module):
+class MongeFit(Outcome):
     """The result of `fit_monge`. Pass it back in place of the map to go on training.
 
     Attributes:
@@ -45,9 +46,6 @@ class MongeFit(Module):
         total_steps: those of all calls.
     """
 
-    loss: Array
-    status: Status
-    steps: Array
     total_steps: Array
     history: MongeHistory
     model: Model
@@ -59,11 +57,6 @@ class MongeFit(Module):
     def map(self) -> Any:
         """The map or module passed in, trained."""
         return self.model.module
-
-    @property
-    def converged(self) -> Array:
-        """Whether it took all its steps, with every value finite."""
-        return self.status.converged
 
     def __repr__(self) -> str:
         return f"MongeFit(loss={self.loss}, steps={self.steps}, status={self.status})"
@@ -96,6 +89,7 @@ def fit_monge(
     validation: tuple[Any, Any] | None = None,
     validate_every: int = 100,
     tol: Any = None,
+    checkpoint: PathLike | None = None,
     **monitoring: Unpack[Monitoring],
 ) -> MongeFit:
     """Train T to minimise ``sinkhorn_divergence(T(x), y) + strength * monge_gap(x, T(x))`` on batches x and y.
@@ -116,10 +110,12 @@ def fit_monge(
         fitting_loss: a function of the batches T(x) and y, in place of the Sinkhorn divergence.
         validation: source and target arrays, scored every `validate_every` steps and at the end.
         tol: the marginal error at which each Sinkhorn solve stops; 1e-3 by default.
+        checkpoint: a file in which the training is kept, so that the same call goes on from there.
         **monitoring: `progress`, `trace`, `callback`, `every` and `time_limit` watch an eager fit: see `Monitor`.
 
     Raises:
         TrainingError: if an eager fit meets a bad batch, the end of an iterator or a diverging loss.
+        Interrupted: on Ctrl-C, with the training so far.
     """
     check_key(key)
     monitor, steps = Monitor(**monitoring), as_count(steps, "steps", 1, 10**8)
@@ -148,7 +144,10 @@ def fit_monge(
     task = Training(model, loss, source, target, held_out, key, done, np.int32(steps), keyed)
     state = _begin(task, earlier.optimizer_state if earlier else None, steps)
     streams = [cloud for cloud in clouds if isinstance(cloud, Stream)]
-    state = run(task, state, steps, monitor, _feeder(task, clouds) if streams else None)
+    kept = (
+        None if checkpoint is None else Checkpoint(checkpoint, "fit_monge", (key, model, source, target, done, steps))
+    )
+    state = run(task, state, steps, monitor, _feeder(task, clouds) if streams else None, kept)
 
     numbers, others = eqx.partition(options, eqx.is_array)
     numbers, others = ({k: v for k, v in part.items() if jax.tree.leaves(v)} for part in (numbers, others))
@@ -220,6 +219,8 @@ def _feeder(task: Training, clouds: tuple[Batches | Stream, ...]) -> Callable[[i
 
 
 def _raise_or_warn(fit: MongeFit, streams: list[Stream], tol: Array) -> None:
+    if int(fit.status) == Reason.INTERRUPTED:
+        raise Interrupted(fit)
     reasons = {
         Reason.BAD_BATCH: "a batch holds NaN or infinite points. Remove them",
         Reason.DIVERGED: "the loss diverged. Lower the learning rate, or clip the gradients",

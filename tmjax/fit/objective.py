@@ -6,14 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from tmjax.core.algebra import dot
-from tmjax.core.chunks import map_chunks, split_weighted, sum_chunks
+from tmjax.core.chunks import prepare_chunks, sum_chunks
 from tmjax.core.module import Module
-from tmjax.fit.losses import Outer, chunk_loss, pullback_loss, weighted_sum
+from tmjax.fit.losses import Outer, chunk_loss, pullback_loss
 from tmjax.fit.minimize import Objective
+from tmjax.fit.points import Points, Rows, Stored
 from tmjax.fit.standardize import Standardized
 from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map
 from tmjax.maps.compose import Compose
 
 
@@ -54,17 +57,15 @@ class MapObjective(Objective):
 class FixedPoints(MapObjective):
     """The same points at every step. They go through the map's fixed leading layers once, which adds `constant`."""
 
-    chunks: tuple[Array, Array, Any]
-    constant: Array
+    chunks: Any
+    constant: Any
 
     @classmethod
-    def build(cls, T: Standardized, penalties: Penalties, outer: Outer, points: Array, weights: Array) -> "FixedPoints":
-        points, constant = through_fixed_layers(T, points, weights)
+    def build(cls, T: Standardized, penalties: Penalties, outer: Outer, points: Points) -> "FixedPoints":
+        points, constant = through_fixed_layers(T, points)
         body = T.split_fixed()[1]
-        points, weights = split_weighted(points, weights, body.width)
-        return cls(
-            T, penalties, outer, T.inner.coefficients, (points, weights, jax.lax.map(body.prepare, points)), constant
-        )
+        chunks = prepare_chunks(Partial(_prepare, body), points.chunks(body.width))[1]
+        return cls(T, penalties, outer, T.inner.coefficients, chunks, constant)
 
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
@@ -75,7 +76,7 @@ class FixedPoints(MapObjective):
 class FreshPoints(MapObjective):
     """New points and weights at every step, from ``draw(key)``."""
 
-    draw: Callable[[Array], tuple[Array, Array]]
+    draw: Callable[[Array], Rows]
     key: Array
 
     @property
@@ -84,23 +85,20 @@ class FreshPoints(MapObjective):
 
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
-        loss, excess = pullback_loss(T, self.outer, *self.draw(jax.random.fold_in(self.key, step)), slack)
+        loss, excess = pullback_loss(T, self.outer, Stored(*self.draw(jax.random.fold_in(self.key, step))), slack)
         return loss + self.penalty(T), excess
 
-    def loss_at(self, T: Standardized, points: Array, weights: Array) -> Array:
-        return pullback_loss(T, self.outer, points, weights)[0] + self.penalty(T)
+    def loss_at(self, T: Standardized, points: Points) -> Array:
+        return pullback_loss(T, self.outer, points)[0] + self.penalty(T)
 
 
-def minibatch(points: Array, cumulative_weights: Array, equal_weights: Array, key: Array) -> tuple[Array, Array]:
-    """Draw as many points as there are `equal_weights`, each with the probability of its weight."""
-    levels = cumulative_weights[-1] * (1 - jax.random.uniform(key, equal_weights.shape, points.dtype))
-    return points[jnp.searchsorted(cumulative_weights, levels)], equal_weights
-
-
-def through_fixed_layers(T: Standardized, points: Array, weights: Array) -> tuple[Array, Array]:
+def through_fixed_layers(T: Standardized, points: Points) -> tuple[Points, Any]:
     """The points that reach the first layer being fitted, and the loss up to there."""
     if not (fixed := T.split_fixed()[0]):
-        return points, jnp.zeros((), points.dtype)
-    head = Compose(*fixed)
-    points, log_det = head.push(points) if head.width <= head.dim else map_chunks(head.push, points, head.width)
-    return jnp.where((weights != 0)[:, None], points, 0), -weighted_sum(weights, log_det)
+        return points, 0.0
+    points, log_det = points.through(Compose(*fixed))
+    return points, -log_det
+
+
+def _prepare(body: Map, rows: Rows) -> tuple[None, Any]:
+    return None, (*rows, body.prepare(rows[0]))

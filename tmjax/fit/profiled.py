@@ -16,11 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
+from jax.tree_util import Partial
 
 from tmjax.core.algebra import dot, inner, matmul
-from tmjax.core.chunks import accumulate, split_weighted, sum_chunks
+from tmjax.core.chunks import accumulate, prepare_chunks, sum_chunks
 from tmjax.fit.minimize import Objective
 from tmjax.fit.objective import through_fixed_layers
+from tmjax.fit.points import Points, Rows
 from tmjax.fit.standardize import Standardized
 from tmjax.maps.triangular.barriers import keep_sign
 from tmjax.maps.triangular.features import Layout, Nested, arranged, products, ranks, scatter, take
@@ -65,8 +67,8 @@ class Profiled(Objective):
 
     template: Standardized
     l2: Array
-    constant: Array
-    chunks: _Chunk
+    constant: Any
+    chunks: Any
     offset_roots: Array
     slope_roots: Array
     slopes: Array
@@ -74,20 +76,12 @@ class Profiled(Objective):
     envelope: bool = eqx.field(static=True, default=True)
 
     @classmethod
-    def build(cls, template: Standardized, l2: Array, points: Array, weights: Array) -> "Profiled":
+    def build(cls, template: Standardized, l2: Array, points: Points) -> "Profiled":
         T: Any = template.split_fixed()[1]
         plan, store = T.plan, len(points) * T.width <= _MOST_STORED
-        points, constant = through_fixed_layers(template, points, weights)
-        slope_roots = _slope_roots(plan, *jax.lax.stop_gradient((points, weights, l2)))
-
-        def prepare(rows: tuple[Array, Array]) -> tuple[Array, _Chunk]:
-            x, weights = rows[0].T, rows[1]
-            features = jax.lax.optimization_barrier(plan.features(x))
-            grouped = _grouped(features[0])
-            chunk = _Chunk(x, weights, plan.prepare(T.values, x, features), features if store else None)
-            return inner(grouped * weights[None, None], grouped), chunk
-
-        grams, chunks = accumulate(prepare, split_weighted(points, weights, T.width))
+        points, constant = through_fixed_layers(template, points)
+        slope_roots = _slope_roots(plan, *jax.lax.stop_gradient((points, l2)))
+        grams, chunks = prepare_chunks(Partial(partial(_prepare, store), T), points.chunks(T.width))
         used = _used(plan.offset)[-len(grams) :]
         offset_roots = _inverse_roots(grams, used, 2 * l2, (10 + used.shape[1]) * jnp.finfo(grams.dtype).eps)
         slopes = arranged(T.values, _padded(plan.slope, plan.slope.terms.coefficient), _padded(plan.slope, True))
@@ -145,6 +139,15 @@ class Profiled(Objective):
         return offsets.reshape(plan.offset.shape), slopes, weights
 
 
+def _prepare(store: bool, T: TriangularMap, rows: Rows) -> tuple[Array, _Chunk]:
+    """The Gram matrices of the offsets' features at some points, and their chunk."""
+    x, weights = rows[0].T, rows[1]
+    features = jax.lax.optimization_barrier(T.plan.features(x))
+    grouped = _grouped(features[0])
+    chunk = _Chunk(x, weights, T.plan.prepare(T.values, x, features), features if store else None)
+    return inner(grouped * weights[None, None], grouped), chunk
+
+
 def _chunk_loss(plan: Plan, shared: tuple[Array, Array, Array], chunk: _Chunk) -> tuple[Array, Array]:
     (*weights, slack), (moments, start) = shared, chunk.prepared
     values = plan.evaluate(weights, chunk.x, moments, chunk.features(plan))
@@ -182,11 +185,11 @@ def _inverse_roots(grams: Array, used: np.ndarray, ridge: Any, jitter: Any) -> A
     return solve_triangular(factors, (eye & both).astype(grams.dtype), lower=True)
 
 
-def _slope_roots(plan: Any, points: Array, weights: Array, l2: Any) -> Array:
+def _slope_roots(plan: Any, points: Points, l2: Any) -> Array:
     layout = plan.slope
     used = _padded(layout, True)
-    stride = max(1, len(points) // max(1024, 16 * used.shape[1]))  # This is only a preconditioner: some points will do.
-    x, weights = points[::stride].T, weights[::stride] * stride
+    rows, weights = points.thinned(max(1024, 16 * used.shape[1]))  # Some points will do for a preconditioner.
+    x = rows.T
     table, own = plan.table(x), jnp.stack(layout.terms.own(x), axis=1) * jnp.sqrt(weights)[None, None]
 
     def gram(component: tuple[Array, ...]) -> Array:

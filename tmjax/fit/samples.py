@@ -5,21 +5,31 @@ from functools import partial
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.arrays import X64_ADVICE, as_real, as_rows, as_weights, cast, check_finite, common_dtype, is_traced
+from tmjax.core.arrays import (
+    X64_ADVICE,
+    as_real,
+    cast,
+    check_finite,
+    common_dtype,
+    inspectable,
+    is_traced,
+)
+from tmjax.core.devices import on_any_mesh
 from tmjax.core.jit import jit
 from tmjax.distributions import Distribution, StandardNormal, as_distribution
 from tmjax.fit.common import Fit, Problem, as_minibatches, as_penalties, as_template, solve, triangular_parts
 from tmjax.fit.minimize import Control, Settings
 from tmjax.fit.objective import Penalties
+from tmjax.fit.points import Points, Stored, Streamed, as_samples, as_weighted
 from tmjax.fit.standardize import Standardized, moment_match, split_core
 from tmjax.maps.base import Map, check_map
 from tmjax.maps.compose import Compose, Inverse
 
 
+@on_any_mesh
 def fit_samples(
     S: Map,
     samples: Any,
@@ -41,7 +51,7 @@ def fit_samples(
 
     Args:
         S: the map to start from. The `map` of an earlier fit goes on from there, with the same stage.
-        samples: ``(n, dim)``, or ``(n,)`` in one dimension.
+        samples: ``(n, dim)``, or ``(n,)`` in one dimension. A large `numpy.memmap` is read in chunks, never whole.
         weights: ``(n,)`` non-negative numbers, of any sum.
 
     The other arguments are those of `fit_density`.
@@ -51,43 +61,44 @@ def fit_samples(
     dtype = common_dtype(S)
     template, needs_stages = as_template(cast(S, dtype), standardize)
     reference = cast(as_distribution(reference, S.dim, "reference"), dtype)
-    samples = as_real(samples, "samples")
-    samples = as_rows(samples[:, None] if samples.ndim == 1 == S.dim else samples, S.dim, "samples")
-    weights = as_weights(weights, len(samples), "weights")
+    samples = samples if isinstance(samples, np.memmap) else as_real(samples, "samples")
+    samples, weights = as_samples(samples[:, None] if samples.ndim == 1 == S.dim else samples, weights, S.dim)
     penalties = as_penalties(template.inner, dtype, l2, penalty, frozen)
     if not is_traced((samples, weights)):
-        _check_samples(np.asarray(samples), weights, dtype)
-        _check_enough(template.inner, int(np.count_nonzero(weights)), penalties)
+        _check_samples(samples, weights, dtype)
+        _check_enough(template.inner, len(samples) if weights is None else int((weights > 0).sum()), penalties)
 
-    samples, weights = cast((samples, weights), dtype)
+    points = as_weighted(samples, weights, dtype)
     if needs_stages:
-        template = _with_stages(template.inner, samples, weights, reference)
+        template = _with_stages(template.inner, points, reference)
         _check_independent(template.before)
-    draw = as_minibatches(samples, weights, batch_size, key)
+    draw = as_minibatches(points, batch_size, key)
     explain = partial(_explain_start, samples=samples)
-    problem = Problem(template, penalties, reference, samples, weights, reference, True, draw, key, explain)
+    problem = Problem(template, penalties, reference, points, reference, True, draw, key, explain)
     fit = solve(problem, settings, may_profile=isinstance(reference, StandardNormal))
+    if isinstance(points, Streamed):
+        jax.block_until_ready(fit)
     fit.warn_unless_converged("fit_samples", stacklevel=2)
     return fit
 
 
 @jit
-def _with_stages(S: Map, samples: Array, weights: Array, reference: Distribution) -> Standardized:
+def _with_stages(S: Map, points: Points, reference: Distribution) -> Standardized:
     head, _, tail = split_core(S)
-    before, after = Inverse(moment_match(Compose(*head)(samples) if head else samples, weights, S.is_dense)), None
+    before, after = Inverse(moment_match(points.through(Compose(*head))[0] if head else points, S.is_dense)), None
     if tail or not isinstance(reference, StandardNormal):
         # The map absorbs any error in these moments, so one fixed set of draws serves.
-        n = 1024 + 8 * S.dim
-        draws = reference.draw(jax.random.key(0), n, samples.dtype)[0]
+        draws = reference.draw(jax.random.key(0), 1024 + 8 * S.dim, common_dtype(S))[0]
         draws = Compose(*tail).inverse(draws) if tail else draws
-        after = moment_match(draws, jnp.full(n, 1 / n, samples.dtype), S.is_dense)
+        after = moment_match(Stored(draws), S.is_dense)
     return Standardized(S, before, after)
 
 
-def _check_samples(samples: np.ndarray, weights: np.ndarray, dtype: np.dtype) -> None:
+def _check_samples(samples: Any, weights: Any, dtype: np.dtype) -> None:
     check_finite(samples, "samples")
-    columns = np.ascontiguousarray((samples if weights.all() else samples[weights > 0]).T)
-    low, high = columns.min(axis=1), columns.max(axis=1)
+    samples, used = inspectable(samples), None if weights is None else (weights > 0)[:, None]
+    low = np.asarray(samples.min(0) if used is None else samples.min(0, where=used, initial=samples.max()), float)
+    high = np.asarray(samples.max(0) if used is None else samples.max(0, where=used, initial=samples.min()), float)
     if (constant := np.flatnonzero(low == high)).size:
         raise ValueError(
             f"Column {constant[0]} of samples is constant, at {low[constant[0]]:g}, so the data have no density. "

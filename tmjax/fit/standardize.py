@@ -1,5 +1,6 @@
 """The affine stages that make a fit indifferent to location and units."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax import Array
 
 from tmjax.core.algebra import matmul
 from tmjax.core.jit import jit_static
+from tmjax.fit.points import Points
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.compose import Chain, Compose, layers_of
@@ -57,19 +59,20 @@ def split_core(T: Map) -> tuple[tuple[Map, ...], ...]:
     return layers[:start], layers[start:stop], layers[stop:]
 
 
-@jit_static(2)
-def moment_match(points: Array, weights: Array, dense: bool) -> Affine:
-    """The lower-triangular or diagonal map from white noise to the mean and covariance of weighted points."""
-    anchor = points[weights.argmax()]  # Sums of large numbers would lose a small spread.
-    shifted = jnp.where((weights != 0)[:, None], points - anchor[None], 0)
-    mean = matmul(weights, shifted)
-    centred = shifted - mean[None]
-    scale = jnp.sqrt(matmul(weights, centred**2))
+@jit_static(1)
+def moment_match(points: Points, dense: bool) -> Affine:
+    """The lower-triangular or diagonal map from white noise to the mean and covariance of some points."""
+
+    def mean(function: Callable[[Array, Array], Any], centre: Any) -> Any:
+        return points.total(lambda x, w: function(jnp.where((w != 0)[:, None], x - centre, 0), w))
+
+    anchor = mean(lambda x, w: matmul(w, x), 0)[None]  # Sums of large numbers lose a small spread: this is only near.
+    shift, square = mean(lambda x, w: (matmul(w, x), matmul(w, x**2)), anchor)
+    centre, scale = anchor + shift[None], jnp.sqrt(square - shift**2)
     if not dense:
-        return Affine(anchor + mean, scale)
-    unit = centred / scale[None]
-    correlation = matmul(unit.T * weights[None], unit)
-    return Affine(anchor + mean, scale[:, None] * _cholesky(correlation), lower=True)
+        return Affine(centre[0], scale)
+    correlation = mean(lambda x, w: matmul((x / scale[None]).T * w[None], x / scale[None]), centre)
+    return Affine(centre[0], scale[:, None] * _cholesky(correlation), lower=True)
 
 
 def _cholesky(correlation: Array) -> Any:

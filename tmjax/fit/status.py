@@ -1,13 +1,15 @@
-"""Why a fit stopped."""
+"""Why a fit stopped, and what the result of every fit has."""
 
 import enum
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import is_traced
+from tmjax.core.jit import jit
 from tmjax.core.module import Module
 
 
@@ -64,7 +66,7 @@ class Status(Module):
 
     @property
     def converged(self) -> Array:
-        return jnp.isin(self.code, np.array(_SUCCESSES, np.int32))
+        return _converged(self.code)
 
     def __int__(self) -> int:
         return int(self.code)
@@ -84,6 +86,49 @@ class Status(Module):
         if self.code.ndim == 0:
             return _WORDS[codes[0]]
         return "; ".join(f"{count} x {_WORDS[code]}" for code, count in zip(codes, counts))
+
+
+class Outcome(Module):
+    """What the result of every fit has. A stack of them, as `jax.vmap` and `fit_many` return, takes NumPy's indices.
+
+    Attributes:
+        loss: the objective at the end, penalties included.
+        status: why it stopped; this prints as words.
+        steps: how many steps it took.
+    """
+
+    loss: Array
+    status: Status
+    steps: Array
+
+    @property
+    def converged(self) -> Array:
+        """Whether the fit met its test of convergence, or was stochastic and ended with finite values."""
+        return self.status.converged
+
+    def __len__(self) -> int:
+        if not self.loss.ndim:
+            raise TypeError("This is a single fit, not a stack of them.")
+        return len(self.loss)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        places = np.arange(len(self))
+        if not is_traced(index):  # JAX would take the nearest member in place of one that is out of range.
+            index = places[index]
+        return _pick(self, index)
+
+
+@jit
+def _converged(code: Array) -> Array:
+    return jnp.isin(code, np.array(_SUCCESSES, np.int32))
+
+
+@jit
+def _pick(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def first_reason(*cases: tuple[Any, Reason]) -> Array:

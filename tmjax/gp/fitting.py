@@ -94,8 +94,9 @@ def fit(
     if not is_traced(minimum) and int(minimum.status) == Reason.NOT_FINITE and int(minimum.steps) == 0:
         model(parameters)  # Called eagerly, it names most causes itself.
         raise ValueError("The loss or its gradient is not finite at the starting parameters. Start from others.")
-    minimum.warn_unless_converged("gp.fit", 2)
-    return HyperparameterFit(**vars(minimum), parameters=fitted, posterior=model(fitted))
+    result = HyperparameterFit(**vars(minimum), parameters=fitted, posterior=model(fitted))
+    result.warn_unless_converged("gp.fit", 2)
+    return result
 
 
 def _flatten(parameters: Any, positive: Any) -> tuple[Any, Any, Any]:

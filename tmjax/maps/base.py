@@ -151,7 +151,8 @@ class Map(Module):
         if self.batch_shape:
             raise ValueError(
                 f"This is a stack of maps of shape {self.batch_shape}, as jax.vmap returns. Pick one with "
-                "jax.tree.map(lambda a: a[i], T), or use them all with jax.vmap(lambda T: T(x))(T)."
+                "fits[i] or jax.tree.map(lambda a: a[i], T); or use them all, with fits.sample(key, shape) or "
+                "jax.vmap(lambda T: T(x))(T)."
             )
 
     # What triangular maps add, for conditioning.

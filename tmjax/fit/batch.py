@@ -1,0 +1,190 @@
+"""Running a fit for each member of a batch of any size."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
+
+from tmjax.core.archive import PathLike
+from tmjax.core.arrays import as_count, is_key, is_traced
+from tmjax.core.checkpoint import Checkpoint, Interrupted
+from tmjax.core.chunks import map_rows
+from tmjax.core.devices import is_sharded, on_cpu
+from tmjax.core.jit import jit_static
+from tmjax.core.progress import Bar
+from tmjax.core.tracing import Traced, trace
+from tmjax.core.warnings import ConvergenceWarning
+from tmjax.fit.status import Outcome
+
+_GPU_BYTES = 2**28  # for the largest array of a chunk of members; a fit holds a dozen or so of that size
+
+
+def fit_many(
+    fit: Callable[..., Any],
+    *batches: Any,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+    checkpoint: PathLike | None = None,
+) -> Any:
+    """``jax.vmap(fit)(*batches)``, a few members at a time, so that working memory does not grow with their number.
+
+    Args:
+        fit: a function of one member of each batch that calls a fit, and returns its result or any pytree of arrays.
+        batches: arrays, or pytrees of them such as stacked maps, with the members along the first axis. A list is one
+            member in each item. If they are sharded along that axis, each device fits its own, and keeps the results.
+        chunk_size: how many members a device fits side by side. The default is 1 on a CPU, and fills a GPU.
+        progress: whether to draw a progress bar. By default one appears after 3 seconds.
+        checkpoint: a file in which the finished members are kept, so that the same call goes on from there.
+
+    Returns:
+        The stacked results. Of stacked fits, ``fits[i]`` picks a member and ``fits.sample`` draws from them all.
+
+    Raises:
+        Interrupted: on Ctrl-C, with the members that were finished.
+    """
+    batches = tuple(_stacked(batch) for batch in batches)
+    n = _count(batches)
+    sharding = _row_sharding(batches)
+    member = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype), batches)
+    with nullcontext() if sharding is None else use_abstract_mesh(_on_one_device(sharding.mesh)):
+        function = trace(lambda _, member: fit(*member), np.int32(0), member, name="fit")
+    if chunk_size is None:
+        chunk_size = 1 if on_cpu() else max(1, _GPU_BYTES // _largest_bytes(function.program.value[0]))
+    size = -(-n // -(-n // as_count(chunk_size, "chunk_size")))
+
+    if sharding is None and not is_traced((function, batches)):
+        results = _in_turns(function, batches, size, progress, checkpoint)
+    elif checkpoint is not None:
+        raise ValueError("checkpoint= needs an eager call on batches that are not sharded.")
+    elif sharding is None:
+        results = _at_once(function, batches, size)
+    else:
+        results = _on_devices(function, jax.device_put(batches, sharding), size, sharding)
+    _warn_of_failures(results, n)
+    return results
+
+
+def _stacked(batch: Any) -> Any:
+    if isinstance(batch, list | range) and len(batch):
+        xp: Any = jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(list(batch))) else np
+        members = [xp.asarray(m) if isinstance(m, list) else m for m in batch]
+        try:
+            return jax.tree.map(lambda *leaves: xp.stack(leaves), *members)
+        except ValueError as error:
+            raise ValueError(
+                f"The members of a batch must have one shape and structure: {error}. For data sets of different "
+                "sizes, pad them with repeated rows of weight 0."
+            ) from None
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch)
+
+
+def _count(batches: Any) -> int:
+    lengths = {leaf.shape[0] if leaf.ndim else None for leaf in jax.tree.leaves(batches)}
+    if len(lengths) != 1 or not (n := min(lengths)):  # type: ignore[type-var]
+        shapes = [leaf.shape for leaf in jax.tree.leaves(batches)]
+        raise ValueError(
+            f"fit_many needs batches with the same number of members, 1 or more, along their first axes, but their "
+            f"shapes are {shapes}. Let the function close over whatever the members share."
+        )
+    return n
+
+
+def _largest_bytes(item: Any) -> int:
+    """The size of the largest array in a program, or in any program within one of its parameters."""
+    if isinstance(item, list | tuple):
+        return max(map(_largest_bytes, item), default=1)
+    equations = getattr(item, "eqns", ())
+    arrays = [v.aval for e in equations for v in e.outvars if hasattr(v.aval, "shape")]
+    inner = [_largest_bytes(list(e.params.values())) for e in equations]
+    return max([1, *inner, *(array.size * array.dtype.itemsize for array in arrays)])
+
+
+def _row_sharding(batches: Any) -> NamedSharding | None:
+    """The sharding that splits the first axis as the batches do, and no other."""
+    shardings = (leaf.sharding for leaf in jax.tree.leaves(batches) if is_sharded(leaf))
+    split = (s for s in shardings if isinstance(s, NamedSharding) and any(s.spec[:1]))
+    return next((NamedSharding(s.mesh, PartitionSpec(s.spec[0])) for s in split), None)
+
+
+def _on_one_device(mesh: Any) -> Any:
+    """A mesh as the code inside `jax.shard_map` sees it."""
+    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+
+
+@jit_static(2)
+def _at_once(function: Traced, batches: Any, size: int) -> Any:
+    return map_rows(lambda member: function(np.int32(0), member), batches, min(size, _count(batches)))
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _on_devices(function: Traced, batches: Any, size: int, sharding: NamedSharding) -> Any:
+    """Each device works through its own members, and never waits for another."""
+    specs: Any = {"in_specs": (PartitionSpec(), sharding.spec), "out_specs": sharding.spec}
+    each = jax.shard_map(lambda f, own: _at_once(f, own, size), mesh=sharding.mesh, check_vma=False, **specs)
+    return each(function, batches)
+
+
+def _in_turns(function: Traced, batches: Any, size: int, progress: bool | None, path: PathLike | None) -> Any:
+    """Fit one chunk after another, and collect the results on the host."""
+    n = _count(batches)
+    checkpoint = Checkpoint(path, "fit_many", batches)
+    if size == n and path is None:
+        return _at_once(function, batches, size)
+    function = jax.device_put(function)
+    batches = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), batches)
+
+    def start(first: int) -> Any:
+        members = np.minimum(np.arange(first, first + size), n - 1)
+        return _at_once(function, jax.tree.map(lambda leaf: leaf[members], batches), size)
+
+    first = start(0)
+    kept = checkpoint.read_tree(first)
+    if kept is not None:
+        checkpoint.confirm(_summary(first), _summary(kept))
+    leaves, structure = jax.tree.flatten(first if kept is None else kept)
+    done = len(leaves[0])
+    columns = [np.concatenate([leaf, np.empty((n - done, *leaf.shape[1:]), leaf.dtype)]) for leaf in leaves]
+
+    def so_far() -> Any:
+        return jax.tree.unflatten(structure, [column[:done] for column in columns])
+
+    try:
+        with Bar(n, "fit", progress) as bar:
+            ahead = start(done) if done < n else None
+            while done < n:
+                running, ahead = ahead, start(done + size) if done + size < n else None
+                for column, leaf in zip(columns, jax.tree.leaves(running)):
+                    column[done : done + size] = np.asarray(leaf)[: n - done]
+                done = min(done + size, n)
+                bar.show(done)
+                if checkpoint.due:
+                    checkpoint.write_tree(so_far())
+    except KeyboardInterrupt:
+        raise Interrupted(jax.device_put(so_far())) from None
+    finally:
+        checkpoint.write_tree(so_far())
+    return jax.device_put(so_far())
+
+
+def _summary(results: Any) -> Any:
+    """The first member's results, with each fit cut down to its loss, which rounding hardly changes."""
+    return [np.asarray(part.loss if _is_fit(part) else part)[0] for part in jax.tree.leaves(results, _is_fit)]
+
+
+def _is_fit(node: Any) -> bool:
+    return isinstance(node, Outcome)
+
+
+def _warn_of_failures(results: Any, n: int) -> None:
+    for part in jax.tree.leaves(results, _is_fit):
+        if not _is_fit(part) or is_traced(part.status) or not part.status.code.is_fully_addressable:
+            continue
+        if failed := np.flatnonzero(~np.asarray(part.converged).reshape(n, -1).all(axis=1)).tolist():
+            message = f"fit_many: {len(failed)} of {n} members did not converge, the first at index {failed[0]}"
+            warnings.warn(f"{message} ({part.status}). See .converged.", ConvergenceWarning, stacklevel=3)
