@@ -88,7 +88,7 @@ def fit_bod(terms, derivatives):
     T = library.Maps.IntegratedSquaredParametricTriangularComponentwiseTransportMap(
         active_vars=[list(range(k + 1)) for k in range(4)], approx_list=components
     )
-    law = _pullback(T, _bod_joint(library))
+    law = _pullback(T, _bod_joint(library, 2))
 
     def fit():
         options = {"regularization": {"type": "L2", "alpha": 0.01}, "tol": 1e-6, "ders": derivatives, "maxit": 2000}
@@ -97,18 +97,40 @@ def fit_bod(terms, derivatives):
     return fit, lambda log: log["fval"]
 
 
-def _bod_joint(library):
-    """Two observations and two parameters, with derivatives written out."""
-    days = np.array([1.0, 2.0])
+def fit_posteriors(observations):
+    """A map of degree 3 for each data set's BOD posterior, by BFGS on 10 x 10 nodes."""
+    library, days = _library(), observations.shape[1]
+    joint = _bod_joint(library, days)
+
+    def fit(y):
+        whole = lambda theta: np.column_stack([np.tile(y, (len(theta), 1)), theta])
+
+        class Posterior(library.Distributions.Distribution):
+            def log_pdf(self, x, *args, **kwargs):
+                return joint.log_pdf(whole(x))
+
+            def grad_x_log_pdf(self, x, *args, **kwargs):
+                return joint.grad_x_log_pdf(whole(x))[:, days:]
+
+        T = _total_degree(2, 3)
+        options = {"qtype": 3, "qparams": [9, 9], "x0": T.get_identity_coeffs(), "tol": 1e-6, "ders": 1, "maxit": 2000}
+        return _pullback(T, Posterior(2)).minimize_kl_divergence(_normal(2), **options)["fval"]
+
+    return lambda: [fit(y) for y in observations], np.array
+
+
+def _bod_joint(library, n):
+    """`n` observations and two parameters, with derivatives written out."""
+    days, prior = np.arange(1.0, n + 1), np.arange(n + 2) >= n
 
     def parts(x):
-        theta = x[:, 2:]
+        theta = x[:, n:]
         density = np.exp(-(theta**2) / 2) / np.sqrt(2 * np.pi)
         a, da = 0.4 + 0.8 * ndtr(theta[:, :1]), 0.8 * density[:, :1]
         decay, db = np.exp(-(0.01 + 0.3 * ndtr(theta[:, 1:])) * days), 0.3 * density[:, 1:] * days
-        misfit = x[:, :2] - a * (1 - decay)
+        misfit = x[:, :n] - a * (1 - decay)
         first = np.concatenate(
-            [np.broadcast_to(np.eye(2), (len(x), 2, 2)), -np.stack([da * (1 - decay), a * decay * db], 2)], 2
+            [np.broadcast_to(np.eye(n), (len(x), n, n)), -np.stack([da * (1 - decay), a * decay * db], 2)], 2
         )
         mixed = -da * decay * db
         second = [[theta[:, :1] * da * (1 - decay), mixed], [mixed, a * decay * db * (db + theta[:, 1:])]]
@@ -116,16 +138,16 @@ def _bod_joint(library):
 
     class Joint(library.Distributions.Distribution):
         def log_pdf(self, x, *args, **kwargs):
-            return -(parts(x)[0] ** 2).sum(1) / 2e-3 - (x[:, 2:] ** 2).sum(1) / 2
+            return -(parts(x)[0] ** 2).sum(1) / 2e-3 - (x[:, n:] ** 2).sum(1) / 2
 
         def grad_x_log_pdf(self, x, *args, **kwargs):
             misfit, first, _ = parts(x)
-            return -np.einsum("nt,nti->ni", misfit, first) / 1e-3 - x * [0, 0, 1, 1]
+            return -np.einsum("nt,nti->ni", misfit, first) / 1e-3 - x * prior
 
         def hess_x_log_pdf(self, x, *args, **kwargs):
             misfit, first, second = parts(x)
             hessian = np.einsum("nti,ntj->nij", first, first)
-            hessian[:, 2:, 2:] += np.einsum("nt,ijnt->nij", misfit, second)
-            return -hessian / 1e-3 - np.diag([0, 0, 1, 1])
+            hessian[:, n:, n:] += np.einsum("nt,ijnt->nij", misfit, second)
+            return -hessian / 1e-3 - np.diag(prior)
 
-    return Joint(4)
+    return Joint(n + 2)
