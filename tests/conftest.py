@@ -1,4 +1,4 @@
-"""Tests run in float64, with implicit rank promotion forbidden, unless they ask for the `float32` fixture."""
+"""Tests run in float64, unless they ask for the `float32` fixture, and with implicit promotion forbidden."""
 
 import os
 
@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one GPU.
+# Compiling is most of the tests' time, and LLVM's optimisations are a quarter of that.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 matplotlib.use("Agg")
 
 
@@ -22,8 +25,8 @@ def float32():
 
 @pytest.fixture
 def peer():
-    """Lets another library broadcast as it likes."""
-    with jax.numpy_rank_promotion("allow"):
+    """Lets another library broadcast and promote as it likes."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 

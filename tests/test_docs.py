@@ -13,10 +13,10 @@ BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, peer):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(BLOCK.findall(page.read_text()))
-    with jax.numpy_rank_promotion("allow"), jax.enable_x64("jax_enable_x64" in code):
+    with jax.enable_x64("jax_enable_x64" in code):
         exec(compile(code, page.name, "exec"), {"__name__": "example"})
     plt.close("all")
 

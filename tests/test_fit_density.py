@@ -196,6 +196,23 @@ def test_coarse_integral_is_refined():
     assert_allclose(np.linalg.slogdet(fit.map.jacobian(RULE.nodes))[1], fit.map.log_det(RULE.nodes), atol=1e-4)
 
 
+@pytest.mark.parametrize("points", [2, 3, 4])
+def test_an_overfitted_rule_does_not_pass(points):
+    coarse = gauss_hermite(2, points)
+    padding = 100 - points**2  # The same shape as RULE, so that nothing compiles.
+    rule = tm.quadrature.Rule(np.pad(coarse.nodes, [(0, padding), (0, 0)]), np.pad(coarse.weights, (0, padding)))
+    with pytest.warns(tm.ConvergenceWarning, match="finer rule"):
+        fit = tm.fit_density(tm.triangular_map(2, 5), bod_posterior(BOD_DATA), rule)
+    assert fit.status == tm.Reason.OVERFITTED and not fit.converged
+
+
+@pytest.mark.parametrize(("centre", "reason"), [(1.0, tm.Reason.MISSED_MASS), (0.0, tm.Reason.OVERFITTED)])
+def test_two_modes_do_not_pass_for_one(centre, reason):
+    target = lambda x: jnp.logaddexp(-((x - centre - 5) ** 2).sum() / 2, -((x - centre + 5) ** 2).sum() / 2)
+    with pytest.warns(tm.ConvergenceWarning):
+        assert tm.fit_density(tm.triangular_map(2, 3), target, RULE).status == reason
+
+
 def test_improper_target_does_not_converge():
     with pytest.warns(tm.ConvergenceWarning):
         assert not tm.fit_density(T2, lambda x: -(x[0] ** 2), RULE, max_steps=200).converged

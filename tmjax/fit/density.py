@@ -1,6 +1,7 @@
 """Fitting a map to an unnormalised density."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -20,6 +21,7 @@ from tmjax.fit.losses import reference_nodes
 from tmjax.fit.minimize import Control, Settings
 from tmjax.fit.points import Stored
 from tmjax.fit.standardize import Standardized, moment_match, split_core
+from tmjax.fit.vetting import vet
 from tmjax.maps.base import Map, check_map
 from tmjax.maps.compose import Compose, Inverse
 from tmjax.quadrature import Rule
@@ -89,6 +91,9 @@ def fit_density(
 
     explain = partial(_explain_start, target=target, nodes=nodes.points)
     fit = solve(Problem(template, penalties, target, nodes, reference, False, draw, key, explain), settings)
+    if not callable(rule):
+        checked = fit, target, nodes, penalties
+        fit = replace(fit, status=vet(*(checked if is_eager() else jax.lax.stop_gradient(checked))))
     fit.warn_unless_converged("fit_density", stacklevel=2)
     return fit
 

@@ -135,6 +135,8 @@ _ADVICE: dict[int, str] = {
     Reason.STALLED: "The loss may have a kink or an edge here, or need float64.",
     Reason.NOT_FINITE: "The last finite values are returned. Take smaller steps, or add an l2 penalty.",
     Reason.TIME_LIMIT: "Go on from this result to finish.",
+    Reason.OVERFITTED: "Use a finer rule, or a lower degree. If the support is bounded, compose the map with Bounded.",
+    Reason.MISSED_MASS: "Fit each mode on its own, or start wide with fit_tempered and a higher degree.",
 }
 
 

@@ -27,6 +27,10 @@ class Penalties(Module):
     custom: Callable[[Any], Array] | None
     frozen: Any
 
+    def __call__(self, inner: Map) -> Array:
+        total = self.l2 * dot(inner.coefficients, inner.coefficients)
+        return total if self.custom is None else total + self.custom(inner)
+
 
 class MapObjective(Objective):
     """The loss of a map plus penalties, as a function of the coefficients of its inner part."""
@@ -40,10 +44,6 @@ class MapObjective(Objective):
         if self.penalties.frozen is not None:  # This also undoes any weight decay.
             parameters = jnp.where(self.penalties.frozen, self.start, parameters)
         return self.template.with_inner(self.template.inner.with_coefficients(parameters))
-
-    def penalty(self, T: Standardized) -> Array:
-        total = self.penalties.l2 * dot(T.inner.coefficients, T.inner.coefficients)
-        return total if self.penalties.custom is None else total + self.penalties.custom(T.inner)
 
     def noise(self) -> Any:
         stage = self.template.after
@@ -70,7 +70,7 @@ class FixedPoints(MapObjective):
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
         loss, excess = sum_chunks(chunk_loss, (T.split_fixed()[1], self.outer, slack), self.chunks)
-        return loss + self.constant + self.penalty(T), excess
+        return loss + self.constant + self.penalties(T.inner), excess
 
 
 class FreshPoints(MapObjective):
@@ -86,10 +86,10 @@ class FreshPoints(MapObjective):
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
         loss, excess = pullback_loss(T, self.outer, Stored(*self.draw(jax.random.fold_in(self.key, step))), slack)
-        return loss + self.penalty(T), excess
+        return loss + self.penalties(T.inner), excess
 
     def loss_at(self, T: Standardized, points: Points) -> Array:
-        return pullback_loss(T, self.outer, points)[0] + self.penalty(T)
+        return pullback_loss(T, self.outer, points)[0] + self.penalties(T.inner)
 
 
 def through_fixed_layers(T: Standardized, points: Points) -> tuple[Points, Any]:

@@ -34,6 +34,7 @@ class Reason(enum.IntEnum):
     ACCURATE = 14
     VALIDATED = 15
     BUDGET = 16
+    MISSED_MASS = 17
 
 
 _SUCCESSES = (Reason.CONVERGED, Reason.FINISHED, Reason.ACCURATE, Reason.VALIDATED)
@@ -56,6 +57,7 @@ _WORDS = {
     Reason.ACCURATE: "converged: the variance diagnostic on fresh points is within tol",
     Reason.VALIDATED: "converged: more terms do not help on held-out data",
     Reason.BUDGET: "not converged: the budget is spent",
+    Reason.MISSED_MASS: "not converged: much of the target's mass, such as another mode, lies beyond the map's reach",
 }
 
 
