@@ -44,7 +44,7 @@ def test_sharded_fits_equal_those_on_one_device_and_gather_nothing(alone):
     for name, expected in alone.items():
         loss, most_numbers_moved = found[name]
         assert_allclose(loss, expected, atol=1e-9)
-        assert most_numbers_moved < 100
+        assert most_numbers_moved < work.SAMPLES.size / 20  # The stage surveys a few hundred rows.
 
 
 def test_two_processes_share_a_fit_and_a_batch(alone):

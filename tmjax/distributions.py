@@ -269,7 +269,7 @@ def trace_density(log_density: Any, dim: int, dtype: Any) -> Callable[[Array], A
 
 def as_shape(shape: Shape) -> tuple[int, ...]:
     """The shape of some draws, from one integer or several."""
-    return tuple(as_count(n, "shape", 0) for n in (shape if isinstance(shape, Sequence) else (shape,)))
+    return tuple(as_count(n, "shape", 0) for n in (shape if np.iterable(shape) else (shape,)))
 
 
 @jit
@@ -288,4 +288,9 @@ def _sample(distribution: Distribution, key: Array, shape: tuple[int, ...], with
 @jit
 def _log_prob(distribution: Distribution, x: Array) -> Array:
     distribution, x = promote((distribution, x))
-    return map_points(distribution.log_density, x, distribution.width)
+
+    def evaluate(chunk: Array) -> Array:
+        at_infinity = jnp.abs(chunk).sum(axis=1) == jnp.inf
+        return jnp.where(at_infinity, -jnp.inf, distribution.log_density(chunk))
+
+    return map_points(evaluate, x, distribution.width)

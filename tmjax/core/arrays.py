@@ -26,7 +26,7 @@ def as_real(value: Any, name: str) -> Any:
     """Return `value` as a floating JAX or NumPy array, without moving it to a device."""
     if not isinstance(value, jax.Array):
         try:
-            value = jnp.asarray(value) if isinstance(value, list | tuple) and is_traced(value) else np.asarray(value)
+            value = jnp.asarray(value) if isinstance(value, list | tuple) and is_traced(value) else _to_numpy(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if value.dtype.kind in "biu":
@@ -34,6 +34,16 @@ def as_real(value: Any, name: str) -> Any:
     if value.dtype.kind != "f" and not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(f"{name} must hold real numbers, but has dtype {value.dtype}. Convert it to floats.")
     return value
+
+
+def _to_numpy(value: Any) -> np.ndarray:
+    """`np.asarray`, except that missing entries become NaN, and that the columns of a frame may differ in type."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(value.mask, np.nan, value.data)
+    array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "isna"):
+        return np.where(value.isna(), np.nan, array).astype(float)
+    return array
 
 
 def as_points(value: Any, dim: int, name: str) -> Any:
@@ -73,6 +83,7 @@ def as_weights(value: Any, n: int, name: str) -> Any:
     check_finite(weights, name)
     if weights.min() < 0 or not weights.any():
         raise ValueError(f"{name} must be non-negative and not all zero, but the smallest is {weights.min():g}.")
+    weights = weights / weights.max()
     return weights / weights.sum()
 
 

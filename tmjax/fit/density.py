@@ -94,7 +94,7 @@ def fit_density(
     if not callable(rule):
         checked = fit, target, nodes, penalties
         fit = replace(fit, status=vet(*(checked if is_eager() else jax.lax.stop_gradient(checked))))
-    fit.warn_unless_converged("fit_density", stacklevel=2)
+    fit.warn_unless_converged("fit_density", 2, "Check too that the target has a finite integral.")
     return fit
 
 
@@ -120,7 +120,8 @@ def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> No
         raise ValueError(
             f"log_density is not finite at the start: it is {values[bad.argmax()]} at {x[bad.argmax()]}, and not "
             f"finite at {bad.sum()} of the {len(x)} nodes. If its support is bounded, fit "
-            "Compose(T, Bounded(lower, upper)). If it underflows, compute it in logarithms throughout."
+            "Compose(T, Bounded(lower, upper)). If it underflows, compute it in logarithms throughout. If that point "
+            "is absurdly far out, check that the target has a finite integral."
         )
     if (bad := ~jnp.isfinite(gradients).all(axis=1)).any():
         raise ValueError(

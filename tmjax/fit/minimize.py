@@ -119,15 +119,19 @@ class Minimum(Outcome):
     evaluations: Evaluations
     history: History
 
-    def warn_unless_converged(self, caller: str, stacklevel: int) -> None:
-        """Warn about an eager fit that stopped short, unless the user's own rule stopped it. Pass on Ctrl-C."""
+    def warn_unless_converged(self, caller: str, stacklevel: int, suspects: str = "") -> None:
+        """Warn about an eager fit that stopped short, unless the user's own rule stopped it. Pass on Ctrl-C.
+
+        `suspects` says what in the caller's input would leave the loss without a minimum.
+        """
         if not is_traced(self.status) and int(self.status) == Reason.INTERRUPTED:
             raise Interrupted(self)
         if is_traced(self.status) or int(self.status) not in _ADVICE:
             return
         gradient = np.asarray(self.history.gradient_norm)[int(self.steps)]
         message = f"{caller}: {self.status} (gradient {gradient:.2g} after {self.steps} steps)."
-        warnings.warn(f"{message} {_ADVICE[int(self.status)]}", ConvergenceWarning, stacklevel=stacklevel + 1)
+        advice = f"{_ADVICE[int(self.status)]} {suspects if int(self.status) <= Reason.NOT_FINITE else ''}"
+        warnings.warn(f"{message} {advice}".strip(), ConvergenceWarning, stacklevel=stacklevel + 1)
 
 
 _ADVICE: dict[int, str] = {

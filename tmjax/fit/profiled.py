@@ -180,8 +180,13 @@ def _flat(layout: Layout) -> np.ndarray:
 def _inverse_roots(grams: Array, used: np.ndarray, ridge: Any, jitter: Any) -> Array:
     """Inverse Cholesky factors, with `jitter` relative to the diagonal so that collinear features do no harm."""
     eye, both = np.eye(used.shape[1], dtype=bool)[None], used[:, :, None] & used[:, None, :]
-    grams = jnp.where(both, jnp.where(eye, grams + ridge + jitter * (grams + 1e-3), grams), eye.astype(grams.dtype))
-    factors = jax.lax.linalg.cholesky(grams, symmetrize_input=False)
+
+    def factor(jitter: Any) -> Array:
+        raised = jnp.where(eye, grams + ridge + jitter * (grams + 1e-3), grams)
+        return jax.lax.linalg.cholesky(jnp.where(both, raised, eye.astype(grams.dtype)), symmetrize_input=False)
+
+    first = factor(jitter)  # In sums of repeated values, the rounding errors add up.
+    factors = jax.lax.cond(jnp.isnan(first[:, -1, -1]).any(), lambda: factor(300 * jitter), lambda: first)
     return solve_triangular(factors, (eye & both).astype(grams.dtype), lower=True)
 
 

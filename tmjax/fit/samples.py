@@ -28,6 +28,11 @@ from tmjax.fit.standardize import Standardized, moment_match, split_core
 from tmjax.maps.base import Map, check_map
 from tmjax.maps.compose import Compose, Inverse
 
+_SUSPECTS = (
+    "Look too for extreme outliers, for few distinct rows, and for a column that is a function of others: "
+    "drop or transform them, or use adapt_samples."
+)
+
 
 @on_any_mesh
 def fit_samples(
@@ -78,7 +83,7 @@ def fit_samples(
     fit = solve(problem, settings, may_profile=isinstance(reference, StandardNormal))
     if isinstance(points, Streamed):
         jax.block_until_ready(fit)
-    fit.warn_unless_converged("fit_samples", stacklevel=2)
+    fit.warn_unless_converged("fit_samples", 2, _SUSPECTS)
     return fit
 
 
@@ -105,6 +110,8 @@ def _check_samples(samples: Any, weights: Any, dtype: np.dtype) -> None:
             "Drop that column."
         )
     size = np.maximum(np.abs(low), np.abs(high))
+    if (large := np.flatnonzero(size > np.finfo(dtype).max / 4)).size:
+        raise ValueError(f"Column {large[0]} of samples reaches {size[large[0]]:g}, too large for {dtype}. Rescale it.")
     if (coarse := np.flatnonzero(high - low < 100 * np.finfo(dtype).eps * size)).size:
         j = coarse[0]
         raise ValueError(
@@ -144,5 +151,5 @@ def _explain_start(S: Standardized, samples: Array) -> None:
         raise ValueError(f"Row {bad.argmax()} of samples, {samples[bad.argmax()]}, is outside the domain of the map.")
     raise ValueError(
         "The loss is not finite at the start. Check that the map is increasing at the samples and carries them into "
-        "the support of the reference, that no columns are collinear, and that any penalty is finite."
+        "the support of the reference, and that any penalty is finite. " + _SUSPECTS
     )

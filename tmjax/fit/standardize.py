@@ -1,6 +1,5 @@
 """The affine stages that make a fit indifferent to location and units."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -8,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tmjax.core.algebra import matmul
+from tmjax.core.algebra import dot, matmul
 from tmjax.core.jit import jit_static
 from tmjax.fit.points import Points
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.compose import Chain, Compose, layers_of
+
+_SURVEYED = 512
+_FAR = 3.0  # times the range of the middle 90%: for a normal, 10 standard deviations
 
 
 class Standardized(Chain):
@@ -61,18 +63,38 @@ def split_core(T: Map) -> tuple[tuple[Map, ...], ...]:
 
 @jit_static(1)
 def moment_match(points: Points, dense: bool) -> Affine:
-    """The lower-triangular or diagonal map from white noise to the mean and covariance of some points."""
+    """The lower-triangular or diagonal map from white noise to the mean and covariance of some points.
 
-    def mean(function: Callable[[Array, Array], Any], centre: Any) -> Any:
-        return points.total(lambda x, w: function(jnp.where((w != 0)[:, None], x - centre, 0), w))
+    A row that is very far from the rest counts for less, or it would squeeze them into a corner of the map's basis.
+    """
+    middle, unit, limit = _bulk(*points.thinned(_SURVEYED))
 
-    anchor = mean(lambda x, w: matmul(w, x), 0)[None]  # Sums of large numbers lose a small spread: this is only near.
-    shift, square = mean(lambda x, w: (matmul(w, x), matmul(w, x**2)), anchor)
-    centre, scale = anchor + shift[None], jnp.sqrt(square - shift**2)
+    def moments(x: Array, weights: Array) -> tuple[Array, Array, Array]:
+        x = jnp.where((weights != 0)[:, None], (x - middle[None]) / unit[None], 0)
+        shrink = 1 / jnp.maximum((jnp.abs(x) / limit[None]).max(axis=1), 1)
+        x = x * shrink[:, None]
+        square = matmul(x.T * weights[None], x) if dense else matmul(weights, x**2)
+        return dot(weights, shrink**2), matmul(weights * shrink, x), square
+
+    mass, first, second = points.total(moments)
+    mean = first / mass
     if not dense:
-        return Affine(centre[0], scale)
-    correlation = mean(lambda x, w: matmul((x / scale[None]).T * w[None], x / scale[None]), centre)
-    return Affine(centre[0], scale[:, None] * _cholesky(correlation), lower=True)
+        return Affine(middle + unit * mean, unit * jnp.sqrt(second / mass - mean**2))
+    covariance = second / mass - jnp.outer(mean, mean)
+    scale = jnp.sqrt(jnp.diagonal(covariance))
+    factor = _cholesky(covariance / jnp.outer(scale, scale))
+    return Affine(middle + unit * mean, (unit * scale)[:, None] * factor, lower=True)
+
+
+def _bulk(x: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """For each column its median, a typical distance from that, and how many of those make a value very far."""
+    x = jnp.where((weights != 0)[:, None], x, 0)
+    x, shares = jax.lax.sort((x, jnp.broadcast_to(jnp.abs(weights)[:, None], x.shape)), dimension=0, num_keys=1)
+    below = jnp.cumsum(shares, axis=0)
+    levels = jnp.array([0.05, 0.5, 0.95], x.dtype)[:, None, None] * below[-1][None, None]
+    low, middle, high = jnp.where(below[None] >= levels, x[None], jnp.inf).min(axis=1)
+    known = high > low
+    return middle, jnp.where(known, high - low, 1), jnp.where(known, _FAR, jnp.full_like(low, jnp.inf))
 
 
 def _cholesky(correlation: Array) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import ndtri, softmax
 
 from tmjax.core.algebra import dot

@@ -224,9 +224,8 @@ class AutodiffMap(ChunkMap):
 def check_map(T: Any, name: str) -> None:
     """Raise unless `T` is a single map."""
     if not isinstance(T, Map):
-        raise TypeError(
-            f"{name} must be a tmjax Map, such as triangular_map(dim, degree), but is a {type(T).__name__}."
-        )
+        repair = "Pass its .map." if isinstance(getattr(T, "map", None), Map) else "Make one with triangular_map."
+        raise TypeError(f"{name} must be a tmjax Map, but is a {type(T).__name__}. {repair}")
     T.check_single()
 
 
