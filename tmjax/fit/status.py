@@ -77,7 +77,7 @@ class Status(Module):
         return np.array(self.code, dtype)
 
     def __eq__(self, other: Any) -> Any:
-        return self.code == np.asarray(other) if isinstance(other, int) else self.code == getattr(other, "code", other)
+        return self.code == (int(other) if isinstance(other, int) else getattr(other, "code", other))
 
     __hash__ = Module.__hash__
 

@@ -19,7 +19,13 @@ def keyed_optimizer(optimizer: Any, parameters: Any) -> Keyed:
     """An optax optimiser as static data that is equal by value, so that building it again does not recompile."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax optimiser, such as optax.adam(1e-2), but is {optimizer!r}.")
-    optimizer = optax.with_extra_args_support(optimizer)
+    init, lenient = optax.with_extra_args_support(optimizer)
+
+    def update(*args: Any, **extra: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its integer step count with floats.
+            return lenient(*args, **extra)
+
+    optimizer = optax.GradientTransformationExtraArgs(init, update)
 
     def both(p: Any, value: Array) -> Any:
         return optimizer.update(p, optimizer.init(p), p, value=value, grad=p, value_fn=optax.tree.sum)
