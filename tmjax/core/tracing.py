@@ -5,8 +5,11 @@ the first time. Here a function is traced afresh, the numbers that it closes ove
 left is compared by its operations.
 """
 
+import math
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import equinox as eqx
@@ -14,13 +17,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
 from tmjax.core.arrays import is_traced
+from tmjax.core.chunks import map_points
+from tmjax.core.jit import jit_static
 from tmjax.core.module import Module
 
-_UNTRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
+_NEEDS_VALUES = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+# Python and JAX report the other ways of treating a tracer as a NumPy array with ordinary exceptions.
+_NEEDS_NUMPY = re.compile(r"JAX arrays (are immutable|do not implement)|(unhashable|format|must be).*Tracer['.]", re.I)
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+
+
+class UntraceableError(TypeError):
+    """A user's function needs the values of its arguments, which JAX does not have while it traces."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,11 @@ class Traced(Module):
         jaxpr, result = self.program.value
         outputs = jax.core.eval_jaxpr(jaxpr, (), *self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(result, outputs)
+
+    def at_points(self, points: Array) -> Any:
+        """A function of one point, at points ``(..., dim)``, in chunks that suit the size of its own arrays."""
+        jaxpr = self.program.value[0]
+        return _at_points(self, points, 4 * _widest(jaxpr, jaxpr.invars[len(self.constants) :]))
 
 
 def trace(function: Callable[..., Any], *args: Any, name: str) -> Traced:
@@ -79,12 +100,44 @@ def _make_jaxpr(function: Callable[..., Any], args: tuple[Any, ...], name: str) 
         raise TypeError(f"{name} must be a function, but is a {type(function).__name__}.")
     try:  # The new lambda keeps JAX from reusing an earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    except _UNTRACEABLE as error:
-        raise TypeError(
+    except Exception as error:
+        if not _needs_values(error):
+            raise
+        message = (
             f"JAX cannot trace {name}. Write it with jax.numpy and jax.scipy in place of NumPy, SciPy and math, "
-            "and with jnp.where in place of `if` on its argument."
-        ) from error
+            "with jnp.where in place of `if` or a boolean mask, and with x.at[i].set(v) in place of x[i] = v."
+        )
+        if "density" in name:
+            message += " Or keep it as it is, and pass tmjax.host_density(log_density, gradient) in its place."
+        raise UntraceableError(message) from error
     return closed, jax.tree.structure(shapes)
+
+
+def _needs_values(error: BaseException | None) -> bool:
+    """Whether an error, or its cause, came from giving a tracer to code that would work on a NumPy array."""
+    if error is None or isinstance(error, UntraceableError):
+        return False
+    if isinstance(error, AttributeError) and (missing := re.search(r"Tracer has no attribute (\w+)", str(error))):
+        return hasattr(np.ndarray, missing[1])
+    return isinstance(error, _NEEDS_VALUES) or bool(_NEEDS_NUMPY.search(str(error))) or _needs_values(error.__cause__)
+
+
+@jit_static(2)
+def _at_points(function: Traced, points: Array, width: int) -> Any:
+    return map_points(jax.vmap(function), points, width)
+
+
+def _widest(jaxpr: Jaxpr, arguments: Any) -> int:
+    """The size of the largest array in a program that depends on these of its arguments."""
+    varying, sizes = set(arguments), [1]
+    for equation in jaxpr.eqns:
+        moved = [isinstance(atom, Var) and atom in varying for atom in equation.invars]
+        if any(moved):
+            varying.update(equation.outvars)
+            for inner in jaxprs_in_params(equation.params):
+                matched = len(inner.invars) == len(moved) and equation.primitive.name not in ("scan", "while")
+                sizes.append(_widest(inner, compress(inner.invars, moved) if matched else inner.invars))
+    return max(*sizes, 1, *(math.prod(getattr(variable.aval, "shape", ())) for variable in varying))
 
 
 def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, tuple[Any, ...]]:
