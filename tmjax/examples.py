@@ -12,13 +12,26 @@ from jax.scipy.stats import norm
 
 from tmjax.core.arrays import as_count, as_points, as_real, check_key
 
-__all__ = ["banana", "bod_joint", "bod_posterior", "half_moon", "s_curve"]
+__all__ = ["banana", "bod_joint", "bod_posterior", "funnel", "half_moon", "s_curve"]
 
 
 def banana(x: Any) -> Array:
     """The normalised log-density log N(x_0; 0, 1) + log N(x_1 - x_0^2; 0, 1), at points ``(..., 2)``."""
     x = jnp.asarray(as_points(x, 2, "x"))
     return norm.logpdf(x[..., 0]) + norm.logpdf(x[..., 1] - x[..., 0] ** 2)
+
+
+def funnel(x: Any) -> Array:
+    """Neal's funnel, normalised, at points ``(..., dim)``: x_0 is N(0, 3^2), and the others are N(0, exp(x_0)).
+
+    Neal (2003, "Slice sampling", section 8) has dim = 10. Any dimension from 2 is accepted.
+    """
+    x = jnp.asarray(as_real(x, "x"))
+    if x.ndim == 0 or x.shape[-1] < 2:
+        raise ValueError(f"x has shape {x.shape}, but (..., dim) with dim >= 2 was expected. Points are rows.")
+    log_variance, count = x[..., 0], x.shape[-1] - 1
+    squares = (x[..., 1:] ** 2).sum(axis=-1) * jnp.exp(-log_variance)
+    return norm.logpdf(log_variance, scale=3.0) - (squares + count * (log_variance + math.log(2 * math.pi))) / 2
 
 
 def bod_joint(n: int) -> Callable[[Any], Array]:

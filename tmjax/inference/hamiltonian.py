@@ -1,0 +1,144 @@
+"""NumPyro's No-U-Turn sampler, run on the pullback of a target through a fitted map."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import as_count, cast, common_dtype, is_traced
+from tmjax.core.extras import default_promotion, require
+from tmjax.core.jit import jit_static
+from tmjax.distributions import LogDensity, StandardNormal, pullback
+from tmjax.inference.checks import raise_faults, warn_about_divergences
+from tmjax.inference.draws import Chains
+from tmjax.inference.proposals import MAX_DRAWS, Faults, Target, prepare, weigh
+from tmjax.inference.weights import pick
+from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map
+from tmjax.maps.compose import Compose
+
+_STARTS = 200  # the draws from which a chain picks its start
+
+
+class NutsChains(Chains):
+    """The result of `nuts`.
+
+    Attributes:
+        diverging: whether each trajectory diverged.
+        steps: its number of leapfrog steps, each of which costs a gradient.
+        energy: the Hamiltonian at each draw, in the reference's coordinates.
+        step_size: ``(chains,)``, as adapted.
+    """
+
+    diverging: Array
+    steps: Array
+    energy: Array
+    step_size: Array
+
+    def as_chains(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        variables, stats = super().as_chains()
+        step_size = jnp.broadcast_to(self.step_size[:, None], self.energy.shape)
+        more = {"diverging": self.diverging, "n_steps": self.steps, "energy": self.energy, "step_size": step_size}
+        return variables, stats | more
+
+
+def nuts(
+    key: Array,
+    distribution: Any,
+    log_density: LogDensity,
+    n: int,
+    *,
+    chains: int = 4,
+    warmup: int = 500,
+    target_accept: float = 0.8,
+    max_tree_depth: int = 10,
+) -> NutsChains:
+    """Sample ``pullback(T, log_density)`` with NUTS, and carry the draws through T to the target.
+
+    T is the map from the standard normal to `distribution` (Parno and Marzouk, 2018; Hoffman et al., 2019). Unlike
+    weights, this reaches tails that the distribution misses. Divergences give a `SamplingWarning`. NUTS takes a NaN for
+    a divergence, so the target is first tried at as many draws of the distribution as the chains will have: a NaN
+    there raises, or under a transformation makes the samples NaN.
+
+    Args:
+        key: a random key.
+        distribution: a `Pushforward` of a normal distribution, such as ``fit.distribution``.
+        log_density: the target's unnormalised log-density, for one point ``(dim,)``.
+        n: the draws in each chain.
+        chains: the number of chains, which are vectorised.
+        warmup: the steps, not returned, in which each chain adapts its step size and a diagonal mass matrix.
+        target_accept: the acceptance rate that sets the step size.
+        max_tree_depth: a trajectory has fewer than 2 to this power steps.
+    """
+    require("numpyro", "nuts")
+    n, chains, warmup = as_count(n, "n"), as_count(chains, "chains"), as_count(warmup, "warmup", 0)
+    count = as_count(chains * (_STARTS + n), f"chains * ({_STARTS} + n)", 1, MAX_DRAWS)
+    depth = as_count(max_tree_depth, "max_tree_depth", 1, 30)
+    if np.ndim(target_accept) or not (is_traced(target_accept) or 0 < target_accept < 1):
+        raise ValueError(f"target_accept must be one number between 0 and 1, but is {target_accept!r}.")
+    distribution, target = prepare(key, distribution, log_density)
+    dtype = common_dtype(distribution)
+    T = Compose(*(distribution.from_normal() or [Affine(np.zeros(distribution.dim, dtype), np.ones((), dtype))]))
+    result, faults = _nuts(key, cast(T, dtype), target, target_accept, n, chains, warmup, depth)
+    raise_faults(faults, count)
+    warn_about_divergences(result.diverging)
+    return result
+
+
+@jit_static(4, 5, 6, 7)
+def _nuts(
+    key: Array, T: Map, target: Target, target_accept: Array, n: int, chains: int, warmup: int, depth: int
+) -> tuple[NutsChains, Faults]:
+    draw_key, start_key, chain_key = jax.random.split(key, 3)
+    dtype = common_dtype(T)
+    z, log_reference = StandardNormal(T.dim).draw(draw_key, chains * (_STARTS + n), dtype)
+    z = z.reshape(chains, -1, T.dim)
+    x, log_det = T.forward_and_log_det(z)
+    _, log_weights, faults = weigh(x, log_reference.reshape(chains, -1) - log_det, target)
+    starts = z[jnp.arange(chains), pick(log_weights, jax.random.exponential(start_key, (chains, _STARTS), dtype))]
+
+    pulled = pullback(T, target.log_density)
+
+    def chain(key: Array, start: Array) -> Any:  # NumPyro works in JAX's default dtype, whatever the map's is.
+        def potential(z: Array) -> Array:
+            return -pulled(z.astype(dtype)).astype(float)
+
+        return _chain(key, potential, start.astype(float), target_accept, n, warmup, depth)
+
+    z, potential, acceptance, energy, step_size, diverging, steps = cast(
+        jax.vmap(chain)(jax.random.split(chain_key, chains), starts), dtype
+    )
+    x, log_det = T.forward_and_log_det(z)
+    samples, values, acceptance = (jnp.where(faults.found, jnp.nan, a) for a in (x, -potential - log_det, acceptance))
+    result = NutsChains(
+        samples=samples,
+        reliable=~faults.found & ~diverging.any(),
+        **target.named(samples),
+        log_density=values,
+        acceptance=acceptance,
+        diverging=diverging,
+        steps=steps,
+        energy=energy,
+        step_size=step_size[:, -1],
+    )
+    return result, faults
+
+
+def _chain(
+    key: Array, potential: Callable[[Array], Array], start: Array, target_accept: Array, n: int, warmup: int, depth: int
+) -> tuple[Array, ...]:
+    """One chain. Warm-up and sampling share a loop, so that the kernel is compiled once."""
+    from numpyro.infer.hmc import hmc
+
+    begin, advance = hmc(potential, algo="NUTS")
+
+    def step(state: Any, _: None) -> tuple[Any, tuple[Array, ...]]:
+        s = advance(state)
+        return s, (s.z, s.potential_energy, s.accept_prob, s.energy, s.adapt_state.step_size, s.diverging, s.num_steps)
+
+    with default_promotion():
+        state = begin(start, warmup, target_accept_prob=target_accept, max_tree_depth=depth, rng_key=key)
+        return tuple(column[warmup:] for column in jax.lax.scan(step, state, length=warmup + n)[1])
