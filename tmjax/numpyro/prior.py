@@ -1,0 +1,73 @@
+"""A fitted distribution as a NumPyro distribution."""
+
+from typing import Any
+
+import jax
+from jax import Array
+from numpyro import distributions
+from numpyro.distributions import constraints
+
+from tmjax.core.arrays import as_points, check_key
+from tmjax.distributions import Distribution, Foreign, Pushforward
+from tmjax.fit.common import Fit
+from tmjax.maps.base import Map
+from tmjax.maps.compose import Compose
+from tmjax.numpyro.transform import broadcast, for_each, image
+
+
+class Prior(distributions.Distribution):
+    """A tmjax distribution, or a fit's, for `numpyro.sample`: as a prior, a likelihood or a guide.
+
+    Its event shape is ``(dim,)``, and its support is the image of its map, so NUTS and the automatic guides keep
+    within any `Bounded` limits. A stack, as `jax.vmap` returns, has that batch shape. It is a pytree whose leaves are
+    the map's coefficients, and its draws are differentiable.
+    """
+
+    pytree_data_fields = ("distribution",)
+
+    def __init__(self, distribution: Distribution | Fit, *, validate_args: bool | None = None) -> None:
+        if isinstance(distribution, Fit):
+            distribution = for_each(lambda fit: fit.distribution, distribution.map.batch_shape)(distribution)
+        if not isinstance(distribution, Distribution):
+            raise TypeError(
+                "distribution must be a tmjax distribution, such as fit.distribution or Pushforward(T), "
+                f"but is a {type(distribution).__name__}."
+            )
+        self.distribution = distribution
+        super().__init__((), (distribution.dim,), validate_args=validate_args)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """Read from the coefficients, so that it stays true into and out of `jax.vmap`."""
+        return max((T.batch_shape for T in _unwind(self.distribution)[0]), key=len, default=())
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return for_each(_support, self.batch_shape)(self.distribution)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        check_key(key)
+        batch = self.batch_shape
+        draw = for_each(lambda member, key: member.sample(key, sample_shape), batch, len(sample_shape))
+        return draw(self.distribution, jax.random.split(key, batch) if batch else key)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        value = as_points(value, self.distribution.dim, "value")
+        return broadcast(lambda member, x: member.log_prob(x), self.distribution, self.batch_shape, value)
+
+
+def _unwind(distribution: Distribution) -> tuple[list[Map], Distribution]:
+    """The maps of nested pushforwards, and the distribution beneath them."""
+    if not isinstance(distribution, Pushforward):
+        return [], distribution
+    maps, base = _unwind(distribution.base)
+    return [*maps, distribution.map], base
+
+
+def _support(distribution: Distribution) -> constraints.Constraint:
+    maps, base = _unwind(distribution)
+    support = getattr(base.distribution.value, "support", None) if isinstance(base, Foreign) else None
+    if not isinstance(support, constraints.Constraint):
+        return image(Compose(*maps)) if maps else constraints.real_vector
+    support = support if support.event_dim else constraints.independent(support, 1)
+    return image(Compose(*maps), support) if maps else support
