@@ -123,7 +123,7 @@ def main(scale=1.0):
             for setting in NUTS_SETTINGS[name]
         }
         best = min(report(name, f"NumPyro NUTS, {setting}", timing) for setting, timing in peers.items())
-        for sampler, draws in (("importance_sample", 110_000), ("independence_metropolis", 140_000), ("nuts", 60_000)):
+        for sampler, draws in (("importance_sample", 115_000), ("independence_metropolis", 140_000), ("nuts", 60_000)):
             timing = measure(ours, name, sampler, int(draws * scale), repeats=5, seconds=2)
             report(name, f"tmjax {sampler}", timing, best)
 

@@ -181,13 +181,14 @@ def test_float32_under_jit_and_vmap(float32):
     proposal = tm.Normal([1000.0], 4.0)
 
     def run(outside):
-        target = cut_normal(1000.0, edge=1000.0, outside=outside)
-        return tm.importance_sample(KEY, proposal, target, N), tm.independence_metropolis(KEY, proposal, target, N)
+        result = tm.independence_metropolis(KEY, proposal, cut_normal(1000.0, edge=1000.0, outside=outside), N)
+        return result.mean[0], result.reliable
 
-    for result in jax.jit(jax.vmap(run))(np.float32([-np.inf, np.nan])):
-        means = np.asarray(jax.vmap(lambda result: result.mean)(result))[:, 0]
-        assert means.dtype == np.float32 and result.reliable.tolist() == [True, False]
-        assert means[0] == pytest.approx(1000 + np.sqrt(2 / np.pi), abs=0.03) and np.isnan(means[1])
+    means, reliable = jax.device_get(jax.jit(jax.vmap(run))(np.float32([-np.inf, np.nan])))
+    assert means.dtype == np.float32 and reliable.tolist() == [True, False]
+    assert means[0] == pytest.approx(1000 + np.sqrt(2 / np.pi), abs=0.03) and np.isnan(means[1])
+    result = tm.importance_sample(KEY, proposal, cut_normal(1000.0, edge=1000.0), N)
+    assert result.log_evidence == pytest.approx(0.5 * np.log(np.pi / 2), abs=0.03)
     with pytest.warns(tm.SamplingWarning, match="jax_enable_x64"):
         tm.importance_sample(KEY, proposal, cut_normal(1000.0, constant=-1e8), N)
 

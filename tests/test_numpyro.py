@@ -13,6 +13,7 @@ import pytest
 from helpers import perturbed
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS
+from numpyro.infer.reparam import TransformReparam
 from scipy import special, stats
 
 import tmjax as tm
@@ -51,6 +52,16 @@ def test_a_map_as_a_transform(lenient):
     np.testing.assert_allclose(x, y)
     np.testing.assert_allclose([solved, remembered], [stats.norm.logpdf(z).sum(axis=1) - np.asarray(log_det)] * 2)
     assert jax.tree.leaves(Transform(T)) == jax.tree.leaves(T)
+
+
+def test_a_transform_reparameterises_a_site(lenient):
+    @handlers.reparam(config={"x": TransformReparam()})
+    def model():
+        numpyro.sample("x", dist.TransformedDistribution(dist.Normal(np.zeros(2), 1), Transform(BOX)))
+
+    values = Target(model).constrain([1.0, 0.0])
+    assert list(values) == ["x_base", "x"]
+    np.testing.assert_allclose(values["x"], [np.e, 0])
 
 
 def test_supports(lenient):
@@ -165,6 +176,17 @@ def test_cholesky_factors_and_dependent_limits():
     np.testing.assert_allclose(target(x), np.log((1 - correlation**2) / 2) + stats.logistic.logpdf(x[..., 1]))
     np.testing.assert_allclose(target.unconstrain(values), x)
     assert np.isnan(target(np.full_like(x, np.nan))).all()
+
+
+def test_nan_data_give_nan_unless_masked():
+    def model(y, mask):
+        mean = numpyro.sample("mean", dist.Normal())
+        with handlers.mask(mask=mask):
+            numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    y = np.array([1.0, np.nan])
+    values = jax.jit(lambda y: [Target(model, y, mask)(np.zeros(1)) for mask in (True, ~jnp.isnan(y))])(y)
+    np.testing.assert_allclose(values, [np.nan, stats.norm.logpdf([0, 1]).sum()])
 
 
 def test_a_target_is_unseen_by_a_model_around_it():

@@ -90,7 +90,7 @@ def nuts(
 
 @jit_static(4, 5, 6, 7)
 def _nuts(
-    key: Array, T: Map, target: Target, target_accept: Array, n: int, chains: int, warmup: int, depth: int
+    key: Array, T: Map, target: Target, target_accept: Any, n: int, chains: int, warmup: int, depth: int
 ) -> tuple[NutsChains, Faults]:
     draw_key, start_key, chain_key = jax.random.split(key, 3)
     dtype = common_dtype(T)
@@ -128,7 +128,7 @@ def _nuts(
 
 
 def _chain(
-    key: Array, potential: Callable[[Array], Array], start: Array, target_accept: Array, n: int, warmup: int, depth: int
+    key: Array, potential: Callable[[Array], Array], start: Array, target_accept: Any, n: int, warmup: int, depth: int
 ) -> tuple[Array, ...]:
     """One chain. Warm-up and sampling share a loop, so that the kernel is compiled once."""
     from numpyro.infer.hmc import hmc

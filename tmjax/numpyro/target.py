@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import biject_to
+from numpyro.distributions import MaskedDistribution, biject_to
 from numpyro.infer import init_to_feasible
 from numpyro.infer.util import constrain_fn, potential_energy, unconstrain_fn
 
@@ -93,9 +93,13 @@ class Target:
         return jnp.asarray(as_points(x, self.dim, "x"))
 
     def _log_density(self, x: Array) -> Array:
+        model = handlers.trace(self.model)
         with _apart():
-            value = -potential_energy(self.model, self.args, self.kwargs, _split(x, self._free))
-        return jnp.where(jnp.isnan(x).any(), jnp.nan, value)  # NumPyro's validation takes NaN to be out of support.
+            value = -potential_energy(model, self.args, self.kwargs, _split(x, self._free))
+        for site in model.trace.values():  # NumPyro's validation takes a NaN to be outside the support.
+            if site["type"] == "sample" and not _is_masked(site["fn"]):
+                value = jnp.where((value == -jnp.inf) & jnp.isnan(site["value"]).any(), jnp.nan, value)
+        return value
 
     def _constrain(self, x: Array) -> OrderedDict[str, Array]:
         with _apart():
@@ -118,6 +122,11 @@ def _apart() -> Iterator[None]:
 
 def _is_latent(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
+
+
+def _is_masked(distribution: Any) -> bool:
+    inner = getattr(distribution, "base_dist", None)
+    return isinstance(distribution, MaskedDistribution) or (inner is not None and _is_masked(inner))
 
 
 def _check_site(name: str, site: dict[str, Any]) -> None:
