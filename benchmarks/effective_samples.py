@@ -48,13 +48,12 @@ def residuals(name, x):
     return [u, u**2 - 9, np.log(np.abs(v)) + (np.euler_gamma + np.log(2)) / 2, v**2 * np.exp(-u) - 1]
 
 
-def quality(name, draws):
+def quality(name, x):
     """The effective sample size and the error of chains ``(chains, n, dim)``."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         import arviz as az
 
-    x = np.asarray(draws)
     terms = np.stack(residuals(name, x), axis=-1)
     errors = terms.mean(axis=(0, 1)) / az.mcse(az.convert_to_dataset(terms))["x"].values
     return float(az.ess(az.convert_to_dataset(x))["x"].min()), float(np.abs(errors).max())
@@ -67,7 +66,7 @@ def ours(name, sampler, draws):
 
     fit_key, key = jax.random.split(jax.random.key(0))
     n = draws if sampler == "importance_sample" else draws // 4
-    return lambda: getattr(tm, sampler)(key, fit(name, fit_key), target(name), n), lambda result: quality(name, result)
+    return lambda: getattr(tm, sampler)(key, fit(name, fit_key), target(name), n), np.asarray
 
 
 def theirs(name, setting, draws):
@@ -100,12 +99,12 @@ def theirs(name, setting, draws):
 
     run = jax.pmap(chain) if jax.default_backend() == "cpu" else jax.jit(jax.vmap(chain))
     keys = jax.random.split(jax.random.key(0), chains)
-    return lambda: run(keys), lambda x: quality(name, x)
+    return lambda: run(keys), np.asarray
 
 
 def report(name, label, timing, peer=None):
     """Print a row, and return the warm seconds for the wanted effective samples."""
-    ess, error = timing.answer
+    ess, error = quality(name, timing.answer)
     seconds = timing.warm * max(WANTED / ess, 1)
     ratio = ["", ""] if peer is None else [peer / seconds, verdict(peer >= 10 * seconds and error < 4)]
     row(name, label, ess, error, seconds, timing.cold + seconds - timing.warm, WANTED / seconds, *ratio)
@@ -123,7 +122,7 @@ def main(scale=1.0):
             for setting in NUTS_SETTINGS[name]
         }
         best = min(report(name, f"NumPyro NUTS, {setting}", timing) for setting, timing in peers.items())
-        for sampler, draws in (("importance_sample", 115_000), ("independence_metropolis", 140_000), ("nuts", 60_000)):
+        for sampler, draws in (("importance_sample", 120_000), ("independence_metropolis", 140_000), ("nuts", 60_000)):
             timing = measure(ours, name, sampler, int(draws * scale), repeats=5, seconds=2)
             report(name, f"tmjax {sampler}", timing, best)
 

@@ -81,9 +81,10 @@ def test_under_vmap_errors_are_calibrated_and_a_nan_spoils_only_its_member(wide)
 
 
 @pytest.mark.parametrize("shape", [-0.5, 0.2, 0.6, 1.5])
-@pytest.mark.parametrize("zeros", [0, 3900])
+@pytest.mark.parametrize("zeros", [0, 3500])
 def test_pareto_k_is_that_of_arviz(shape, zeros, rng):
-    log_weights = np.log(stats.genpareto.rvs(shape, size=4000, random_state=rng))
+    """The tail is exactly 180 long, so it does not matter that versions of ArviZ round its length differently."""
+    log_weights = np.log(stats.genpareto.rvs(shape, size=3600, random_state=rng))
     log_weights[:zeros] = -np.inf
     if az.__version__.startswith("0."):
         expected = az.psislw(log_weights)[1]
@@ -98,9 +99,9 @@ def test_pareto_k_is_that_of_arviz(shape, zeros, rng):
 
 
 def test_pareto_k_of_degenerate_weights():
-    assert pareto_k(np.zeros(4000)) == -np.inf
-    assert pareto_k(np.r_[0, 1, np.full(3998, -np.inf)]) == np.inf
-    assert np.isnan(pareto_k(np.r_[np.nan, np.zeros(3999)]))
+    assert pareto_k(np.zeros(3600)) == -np.inf
+    assert pareto_k(np.r_[0, 1, np.full(3598, -np.inf)]) == np.inf
+    assert np.isnan(pareto_k(np.r_[np.nan, np.zeros(3599)]))
 
 
 @pytest.mark.parametrize("sampler", [tm.importance_sample, tm.independence_metropolis])
