@@ -13,6 +13,8 @@ from tmjax.fit.losses import density_loss, sample_loss
 from tmjax.fit.monge import MongeFit, TrainingError, fit_monge
 from tmjax.fit.samples import fit_samples
 from tmjax.fit.status import Reason
+from tmjax.host import host_density
+from tmjax.inference import SamplingWarning, importance_sample, independence_metropolis, nuts
 from tmjax.io.xml_format import DescriptorError
 from tmjax.io.xml_reader import load_xml
 from tmjax.io.xml_writer import save_xml
@@ -46,6 +48,7 @@ __all__ = [
     "Normal",
     "Pushforward",
     "Reason",
+    "SamplingWarning",
     "StandardNormal",
     "TrainingError",
     "TriangularMap",
@@ -58,8 +61,12 @@ __all__ = [
     "fit_samples",
     "gp",
     "grid",
+    "host_density",
+    "importance_sample",
+    "independence_metropolis",
     "load_xml",
     "monge_gap",
+    "nuts",
     "ot",
     "plot",
     "pullback",
@@ -70,3 +77,11 @@ __all__ = [
     "triangular_map",
     "variance_diagnostic",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "numpyro":  # an optional extra, and slow to import
+        import importlib
+
+        return importlib.import_module("tmjax.numpyro")
+    raise AttributeError(f"module 'tmjax' has no attribute {name!r}")

@@ -19,9 +19,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
-from tmjax.core.arrays import is_traced
+from tmjax.core.arrays import is_key, is_traced
 from tmjax.core.chunks import map_points
-from tmjax.core.jit import jit_static
+from tmjax.core.jit import jit
 from tmjax.core.module import Module
 
 _NEEDS_VALUES = (
@@ -58,19 +58,26 @@ class Traced(Module):
         outputs = jax.core.eval_jaxpr(jaxpr, (), *self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(result, outputs)
 
+    @property
+    def width(self) -> int:
+        """Roughly how many numbers one call holds at once that depend on its arguments."""
+        jaxpr = self.program.value[0]
+        return 4 * _widest(jaxpr, jaxpr.invars[len(self.constants) :])
+
     def at_points(self, points: Array) -> Any:
         """A function of one point, at points ``(..., dim)``, in chunks that suit the size of its own arrays."""
-        jaxpr = self.program.value[0]
-        return _at_points(self, points, 4 * _widest(jaxpr, jaxpr.invars[len(self.constants) :]))
+        return _at_points(self, points)
 
 
-def trace(function: Callable[..., Any], *args: Any, name: str) -> Traced:
+def trace(function: Callable[..., Any], *args: Any, name: str, differentiated: bool = True) -> Traced:
     """Snapshot `function` for arguments shaped like `args`; `name` is what errors call it."""
     closed, result = _make_jaxpr(function, args, name)
     jaxpr, constants = _hoist(closed)
     rules: list[str] = []
     key = _describe(jaxpr, rules)
-    if rules:  # A custom derivative is opaque in a program, but is spelled out in that of its gradient.
+    if (
+        rules and differentiated
+    ):  # A custom derivative is opaque in a program, but is spelled out in that of its gradient.
         key = (key, _describe_gradient(jaxpr, constants, closed.in_avals))
     return Traced(constants, Keyed((key, result), (jaxpr, result)))
 
@@ -122,9 +129,9 @@ def _needs_values(error: BaseException | None) -> bool:
     return isinstance(error, _NEEDS_VALUES) or bool(_NEEDS_NUMPY.search(str(error))) or _needs_values(error.__cause__)
 
 
-@jit_static(2)
-def _at_points(function: Traced, points: Array, width: int) -> Any:
-    return map_points(jax.vmap(function), points, width)
+@jit
+def _at_points(function: Traced, points: Array) -> Any:
+    return map_points(jax.vmap(function), points, function.width)
 
 
 def _widest(jaxpr: Jaxpr, arguments: Any) -> int:
@@ -170,8 +177,7 @@ def _describe(item: Any, rules: list[str]) -> Hashable:
     if isinstance(item, list | tuple):
         return tuple(_describe(part, rules) for part in item)
     if eqx.is_array_like(item) and not is_traced(item):
-        is_key = isinstance(item, jax.Array) and jnp.issubdtype(item.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(item) if is_key else item)
+        array = np.asarray(jax.random.key_data(item) if is_key(item) else item)
         return array.dtype, array.shape, array.tobytes()
     return item if isinstance(item, Hashable) and not is_traced(item) else Keyed(id(item), item)
 

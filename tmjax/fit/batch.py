@@ -16,13 +16,13 @@ from tmjax.core.arrays import as_count, is_key, is_traced
 from tmjax.core.checkpoint import Checkpoint, Interrupted
 from tmjax.core.chunks import map_rows
 from tmjax.core.devices import is_sharded, on_cpu
-from tmjax.core.jit import jit_static
+from tmjax.core.jit import is_eager, jit_static
 from tmjax.core.progress import Bar
 from tmjax.core.tracing import Traced, trace
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.fit.status import Outcome
 
-_GPU_BYTES = 2**28  # for the largest array of a chunk of members; a fit holds a dozen or so of that size
+_GPU_NUMBERS = 2**28  # that the members of a chunk hold at once
 
 
 def fit_many(
@@ -53,9 +53,9 @@ def fit_many(
     sharding = _row_sharding(batches)
     member = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], jax.typeof(leaf).dtype), batches)
     with nullcontext() if sharding is None else use_abstract_mesh(_on_one_device(sharding.mesh)):
-        function = trace(lambda _, member: fit(*member), np.int32(0), member, name="fit")
+        function = trace(fit, *member, name="fit", differentiated=not is_eager())
     if chunk_size is None:
-        chunk_size = 1 if on_cpu() else max(1, _GPU_BYTES // _largest_bytes(function.program.value[0]))
+        chunk_size = 1 if on_cpu() else max(1, _GPU_NUMBERS // function.width)
     size = -(-n // -(-n // as_count(chunk_size, "chunk_size")))
 
     if sharding is None and not is_traced((function, batches)):
@@ -95,16 +95,6 @@ def _count(batches: Any) -> int:
     return n
 
 
-def _largest_bytes(item: Any) -> int:
-    """The size of the largest array in a program, or in any program within one of its parameters."""
-    if isinstance(item, list | tuple):
-        return max(map(_largest_bytes, item), default=1)
-    equations = getattr(item, "eqns", ())
-    arrays = [v.aval for e in equations for v in e.outvars if hasattr(v.aval, "shape")]
-    inner = [_largest_bytes(list(e.params.values())) for e in equations]
-    return max([1, *inner, *(array.size * array.dtype.itemsize for array in arrays)])
-
-
 def _row_sharding(batches: Any) -> NamedSharding | None:
     """The sharding that splits the first axis as the batches do, and no other."""
     shardings = (leaf.sharding for leaf in jax.tree.leaves(batches) if is_sharded(leaf))
@@ -119,7 +109,7 @@ def _on_one_device(mesh: Any) -> Any:
 
 @jit_static(2)
 def _at_once(function: Traced, batches: Any, size: int) -> Any:
-    return map_rows(lambda member: function(np.int32(0), member), batches, min(size, _count(batches)))
+    return map_rows(lambda member: function(*member), batches, min(size, _count(batches)))
 
 
 @partial(jax.jit, static_argnums=(2, 3))
