@@ -75,9 +75,7 @@ def trace(function: Callable[..., Any], *args: Any, name: str, differentiated: b
     jaxpr, constants = _hoist(closed)
     rules: list[str] = []
     key = _describe(jaxpr, rules)
-    if (
-        rules and differentiated
-    ):  # A custom derivative is opaque in a program, but is spelled out in that of its gradient.
+    if rules and differentiated:  # A custom derivative is opaque in a program, but spelled out in its gradient.
         key = (key, _describe_gradient(jaxpr, constants, closed.in_avals))
     return Traced(constants, Keyed((key, result), (jaxpr, result)))
 

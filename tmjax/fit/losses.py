@@ -4,7 +4,6 @@ Both are minus a weighted sum of ``log_density(T(x)) + log |det T'(x)|``. For a 
 and the log-density is the target's; for samples they are the data, and it is the reference's.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,12 +14,13 @@ from tmjax.core.arrays import cast, common_dtype
 from tmjax.core.chunks import sum_chunks
 from tmjax.core.devices import on_any_mesh
 from tmjax.core.jit import jit_static
+from tmjax.core.tracing import Traced
 from tmjax.distributions import Distribution, LogDensity, as_distribution, trace_density
 from tmjax.fit.points import Points, Stored, as_samples, as_weighted, weighted_sum
 from tmjax.maps.base import Map, check_map
 from tmjax.quadrature import Rule
 
-Outer = Distribution | Callable[[Array], Array]
+Outer = Distribution | Traced
 """What scores a map's outputs: a distribution, or a traced log-density of one point."""
 
 
@@ -78,9 +78,8 @@ def chunk_loss(shared: tuple[Map, Outer, Array | None], chunk: tuple[Array, Arra
 
 def pullback_loss(T: Map, outer: Outer, points: Points, slack: Array | None = None) -> tuple[Array, Array]:
     """`chunk_loss` for any number of points, which have the dtype of the map."""
-    return sum_chunks(
-        lambda shared, rows: chunk_loss(shared, (rows[0], rows[1], None)), (T, outer, slack), points.chunks(T.width)
-    )
+    chunks = points.chunks(max(T.width, outer.width))
+    return sum_chunks(lambda shared, rows: chunk_loss(shared, (rows[0], rows[1], None)), (T, outer, slack), chunks)
 
 
 @jit_static(3)

@@ -64,7 +64,7 @@ class FixedPoints(MapObjective):
     def build(cls, T: Standardized, penalties: Penalties, outer: Outer, points: Points) -> "FixedPoints":
         points, constant = through_fixed_layers(T, points)
         body = T.split_fixed()[1]
-        chunks = prepare_chunks(Partial(_prepare, body), points.chunks(body.width))[1]
+        chunks = prepare_chunks(Partial(_prepare, body), points.chunks(max(body.width, outer.width)))[1]
         return cls(T, penalties, outer, T.inner.coefficients, chunks, constant)
 
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:

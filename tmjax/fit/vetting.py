@@ -13,14 +13,12 @@ import numpy as np
 from scipy.special import ndtri, softmax
 
 from tmjax.core.algebra import dot
-from tmjax.core.chunks import map_chunks
 from tmjax.core.jit import jit
-from tmjax.distributions import StandardNormal
+from tmjax.distributions import StandardNormal, pulled_back
 from tmjax.fit.common import Fit
 from tmjax.fit.objective import Penalties
 from tmjax.fit.points import Stored, weighted_sum
 from tmjax.fit.status import Reason, Status, first_reason
-from tmjax.maps.compose import then
 
 _FRESH = 256
 _MOST_REVISITED = 1024  # nodes; of a larger rule only the mean is compared
@@ -42,7 +40,7 @@ def vet(fit: Fit, target: Any, nodes: Stored, penalties: Penalties) -> Status:
         weights, far = jnp.full(_FRESH, 1 / _FRESH, dtype), fresh[:0]
     revisited = len(nodes) if len(nodes) <= _MOST_REVISITED else 0
     z = jnp.concatenate([fresh, far, *([nodes.points] if revisited else [])])
-    pulled = map_chunks(lambda z: then(T.push(z), lambda x: (x, jax.vmap(target)(x)))[1], z, T.width)
+    pulled = pulled_back(T, target, z)
     claimed = penalties(fit.inner) - fit.loss - weighted_sum(nodes.weights, reference.log_density(nodes.points))
     pulled = jnp.where(jnp.isnan(pulled), -jnp.inf, pulled - claimed)
     shortfall = jnp.minimum(reference.log_density(z) - pulled, _WORST)

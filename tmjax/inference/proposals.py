@@ -12,7 +12,6 @@ from tmjax.core.arrays import cast, check_key, common_dtype
 from tmjax.core.tracing import Traced, trace
 from tmjax.distributions import Distribution, Pushforward, as_distribution, trace_density
 from tmjax.fit.common import Fit
-from tmjax.folding import check_folds
 from tmjax.maps.base import Map, can_see_folds
 
 MAX_DRAWS = 2**31 - 1
@@ -60,8 +59,8 @@ def prepare(key: Array, distribution: Any, log_density: Any) -> tuple[Distributi
         distribution = as_distribution(distribution, jax.eval_shape(lambda: draw(key, ())).size, "distribution")
     if isinstance(distribution, Pushforward):
         distribution.map.check_single()
-    if can_see_folds(distribution, key):
-        check_folds(distribution, stacklevel=3)
+        if can_see_folds(distribution, key):
+            distribution.check_folds(stacklevel=3)
     dim, dtype = distribution.dim, common_dtype(distribution)
     if getattr(log_density, "dim", dim) != dim:
         raise ValueError(f"log_density has dimension {log_density.dim}, but distribution has dimension {dim}.")

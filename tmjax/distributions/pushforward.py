@@ -1,0 +1,158 @@
+"""What a map makes of a distribution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.algebra import matmul
+from tmjax.core.arrays import (
+    as_points,
+    as_real,
+    check_finite,
+    common_dtype,
+    is_traced,
+    promote,
+)
+from tmjax.core.chunks import map_points
+from tmjax.core.jit import jit
+from tmjax.distributions.base import Distribution, Shape, StandardNormal, as_distribution
+from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map, can_see_folds, check_map
+from tmjax.maps.compose import Compose, then
+from tmjax.maps.folds import warn_if_folded, with_orientation
+
+_PROBES = 1024
+
+
+class Pushforward(Distribution):
+    """The distribution of T(z) for z from `base`, by default the standard normal.
+
+    Its log-density at x is ``base.log_prob(z) - log |det T'(z)|``, where T(z) = x.
+    """
+
+    map: Map
+    base: Distribution
+
+    def __init__(self, T: Map, base: Any = None) -> None:
+        check_map(T, "T")
+        self.map, self.base = T, as_distribution(base, T.dim, "base")
+
+    @property
+    def dim(self) -> int:
+        return self.map.dim
+
+    @property
+    def width(self) -> int:
+        return max(self.map.width, self.base.width)
+
+    def log_prob(self, x: Any) -> Array:
+        x = as_points(x, self.dim, "x")
+        if not can_see_folds(self, x):
+            return super().log_prob(x)
+        log_prob, signs = _log_prob_with_orientation(*self._unwound(), x)
+        self.check_folds(signs, stacklevel=2)
+        return log_prob
+
+    def sample_and_log_prob(self, key: Array, shape: Shape = ()) -> tuple[Array, Array]:
+        if can_see_folds(self, key):
+            self.check_folds(stacklevel=2)
+        return super().sample_and_log_prob(key, shape)
+
+    def check_folds(self, *signs: Array, stacklevel: int) -> None:
+        """Warn if the map folds where the base has mass, or disagrees there with these signs of its determinant.
+
+        Preimages alone do not show a fold if the inverse keeps to one branch, as it does for x^2.
+        """
+        warn_if_folded(*signs, _typical_orientations(*self._unwound()), stacklevel=stacklevel + 1)
+
+    def _unwound(self) -> tuple[Map, Distribution]:
+        """The maps of nested pushforwards as one, and the distribution beneath them."""
+        if not isinstance(self.base, Pushforward):
+            return self.map, self.base
+        first, base = self.base._unwound()
+        return Compose(first, self.map), base
+
+    def draw(self, key: Array, n: int, dtype: Any) -> tuple[Array, Array]:
+        z, log_prob = self.base.draw(key, n, dtype)
+        x, log_det = self.map.forward_and_log_det(z)
+        return x, jnp.where(log_det == -jnp.inf, jnp.nan, log_prob - log_det)
+
+    def log_density(self, x: Array) -> Array:
+        self.map.check_single()
+        return _density_of(self.map.pull(x), self.base)
+
+    def given(self, head: Array) -> Distribution:
+        z = self.map.leading(len(head)).inverse(head)
+        if not is_traced(z) and not np.isfinite(z).all():
+            raise ValueError(f"Cannot condition on {head}: these values are outside the support of the distribution.")
+        return Pushforward(self.map.given(z), self.base.given(z))
+
+    def leading(self, count: int) -> Distribution:
+        return Pushforward(self.map.leading(count), self.base.leading(count))
+
+    def from_normal(self) -> list[Map]:
+        return [*self.base.from_normal(), self.map]
+
+
+class Normal(Pushforward):
+    """N(mean, cov). `cov` is ``(dim, dim)``, or a scalar or ``(dim,)`` of variances."""
+
+    map: Affine
+
+    def __init__(self, mean: Any, cov: Any) -> None:
+        mean, cov = jnp.atleast_1d(as_real(mean, "mean")), jnp.asarray(as_real(cov, "cov"))
+        if mean.ndim != 1 or cov.shape not in ((), mean.shape, mean.shape * 2):
+            raise ValueError(f"mean has shape {mean.shape} and cov {cov.shape}; (dim,) and (dim, dim) were expected.")
+        check_finite(mean, "mean")
+        factor = jnp.linalg.cholesky(cov) if cov.ndim == 2 else jnp.sqrt(jnp.where(cov > 0, cov, jnp.nan))
+        if not is_traced(factor):
+            known = np.asarray(cov)
+            symmetric = np.abs(known - known.T).max() <= 1e-4 * np.abs(known).max()
+            if not (np.isfinite(factor).all() and symmetric):
+                raise ValueError(
+                    "cov must be symmetric and positive definite. Pass the covariance, not a factor of it."
+                )
+        self.map, self.base = Affine(mean, factor, lower=True), StandardNormal(len(mean))
+
+    @property
+    def mean(self) -> Array:
+        return self.map.shift
+
+    @property
+    def cov(self) -> Array:
+        factor = jnp.tril(self.map.matrix) if self.map.is_dense else jnp.diag(self.map.matrix)
+        return matmul(factor, factor.T)
+
+
+def _typical_orientations(T: Map, base: Distribution) -> Array:
+    try:
+        layers = base.from_normal()
+    except ValueError:  # The draws only look for a fold, so any fixed key serves.
+        return _orientations(T, base.sample(jax.random.key(0), _PROBES))
+    normal = np.random.default_rng(0).normal(size=(_PROBES, T.dim)).astype(common_dtype(T))
+    return _orientations(T, Compose(*layers)(normal) if layers else normal)
+
+
+@jit
+def _orientations(T: Map, z: Any) -> Array:
+    T, z = promote((T, z))
+    return map_points(lambda chunk: with_orientation(T.push, chunk)[1], z, T.width)
+
+
+@jit
+def _log_prob_with_orientation(T: Map, base: Distribution, x: Array) -> tuple[Array, Array]:
+    T, base, x = promote((T, base, x))
+
+    def evaluate(chunk: Array) -> tuple[Array, Array]:
+        pulled, signs = with_orientation(T.pull, chunk)
+        return _density_of(pulled, base), signs
+
+    return map_points(evaluate, x, max(T.width, base.width))
+
+
+def _density_of(pulled: tuple[Array, Array], base: Distribution) -> Array:
+    """The log-density of points, from their preimages and the log-determinants of the inverse."""
+    return then(pulled, lambda z: (z, base.log_density(z)))[1]
