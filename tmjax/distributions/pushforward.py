@@ -49,11 +49,14 @@ class Pushforward(Distribution):
         return max(self.map.width, self.base.width)
 
     def log_prob(self, x: Any) -> Array:
-        x = as_points(x, self.dim, "x")
+        return self.checked_log_prob(as_points(x, self.dim, "x"), stacklevel=2)
+
+    def checked_log_prob(self, x: Array, stacklevel: int) -> Array:
+        """`log_prob`, with a warning at this level of the stack if an eager call sees the map fold."""
         if not can_see_folds(self, x):
             return super().log_prob(x)
         log_prob, signs = _log_prob_with_orientation(*self._unwound(), x)
-        self.check_folds(signs, stacklevel=2)
+        self.check_folds(signs, stacklevel=stacklevel + 1)
         return log_prob
 
     def sample_and_log_prob(self, key: Array, shape: Shape = ()) -> tuple[Array, Array]:

@@ -16,8 +16,7 @@ from tmjax.core.chunks import map_points
 from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import trace
-from tmjax.distributions import Distribution, trace_density
-from tmjax.folding import checked_log_prob
+from tmjax.distributions import Distribution, Pushforward, trace_density
 from tmjax.grid import coverage
 from tmjax.grid.axes import Axes, as_axes, log_integral, log_weights, mesh
 from tmjax.maps.base import can_see_folds
@@ -45,8 +44,8 @@ class _Source(Module):
         x = mesh(wide)
         if not isinstance(self.target, Distribution):
             wide_values = _log_density(self.target, x)
-        elif can_see_folds(self.target, x):
-            wide_values = checked_log_prob(self.target, x, stacklevel=3)
+        elif isinstance(self.target, Pushforward) and can_see_folds(self.target, x):
+            wide_values = self.target.checked_log_prob(x, stacklevel=3)
         else:
             wide_values = self.target.log_prob(x)
 
