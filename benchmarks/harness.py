@@ -21,6 +21,11 @@ class Timing(NamedTuple):
     peak: float
     answer: Any
 
+    @classmethod
+    def of(cls, times, answer):
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        return cls(times[0], min(times[1:] or times), peak, answer)
+
 
 def measure(setup, *args, x64=True, repeats=15, seconds=10.0, limit=0):
     """Time the work that `setup(*args)` prepares, in a process of its own.
@@ -29,8 +34,28 @@ def measure(setup, *args, x64=True, repeats=15, seconds=10.0, limit=0):
     into the answer to compare. Warm calls stop after `repeats`, or once they have taken `seconds`. If the first call
     takes more than `limit` whole seconds, it is cut off and the result is `None`.
     """
+    return run_alone(_measure, setup, args, x64, repeats, seconds, limit)
+
+
+def run_alone(function, *args):
+    """``function(*args)``, in a new process."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_measure, (setup, args, x64, repeats, seconds, limit))
+        return pool.apply(function, args)
+
+
+def time_calls(call, repeats, seconds, limit=0):
+    """The seconds that each call took, and the last result. The alarm raises KeyboardInterrupt."""
+    import jax
+
+    times = []
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    while len(times) <= repeats and sum(times[1:]) < seconds:
+        signal.alarm(0 if times else limit)
+        start = time.perf_counter()
+        result = jax.block_until_ready(call())
+        times.append(time.perf_counter() - start)
+    signal.alarm(0)
+    return times, result
 
 
 def _measure(setup, args, x64, repeats, seconds, limit):
@@ -39,19 +64,11 @@ def _measure(setup, args, x64, repeats, seconds, limit):
     jax.config.update("jax_enable_x64", x64)
     prepared = setup(*args)
     call, answer = prepared if isinstance(prepared, tuple) else (prepared, lambda result: None)
-    times = []
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    while len(times) <= repeats and sum(times[1:]) < seconds:
-        signal.alarm(0 if times else limit)
-        start = time.perf_counter()
-        try:
-            result = jax.block_until_ready(call())
-        except KeyboardInterrupt:
-            return None
-        times.append(time.perf_counter() - start)
-    signal.alarm(0)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return Timing(times[0], min(times[1:] or times), peak, jax.device_get(answer(result)))
+    try:
+        times, result = time_calls(call, repeats, seconds, limit)
+    except KeyboardInterrupt:
+        return None
+    return Timing.of(times, None)._replace(answer=jax.device_get(answer(result)))
 
 
 def yardstick():
