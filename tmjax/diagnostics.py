@@ -19,6 +19,15 @@ def variance_diagnostic(T: Map, log_density: LogDensity, rule: Rule, *, referenc
 
     It is 0 for an exact map, and near the KL divergence for a good one, with no need for the target's normalising
     constant (El Moselhy and Marzouk, 2012). Use another rule than the fit's, or overfitting goes unseen.
+
+    Args:
+        T: a map from the reference to the target.
+        log_density: the target's unnormalised log-density, for one point ``(dim,)``.
+        rule: the nodes and weights over which the variance is taken.
+        reference: by default the standard normal.
+
+    Returns:
+        A scalar, which is infinite if T carries a node outside the target's support.
     """
     check_map(T, "T")
     reference = as_distribution(reference, T.dim, "reference")

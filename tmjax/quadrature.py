@@ -50,20 +50,27 @@ class Rule(Module):
 
     @property
     def dim(self) -> int:
+        """The number of coordinates of a node."""
         return self.nodes.shape[-1]
 
 
 def gauss_hermite(dim: int, points: int) -> Rule:
-    """The tensor rule with `points` nodes in each dimension, exact to degree ``2 * points - 1`` in each variable."""
+    """The tensor rule with `points` nodes in each dimension, exact to degree ``2 * points - 1`` in each variable.
+
+    It has ``points**dim`` nodes, and `points` is at most 300.
+    """
     dim, points = as_count(dim, "dim"), as_count(points, "points", 1, 300)
     _check_size(dim * math.log(points), dim, f"gauss_hermite({dim}, {points}) would have {points}^{dim} nodes")
     return Rule(*_tensor((points,) * dim))
 
 
 def smolyak(dim: int, level: int) -> Rule:
-    """Smolyak's sparse combination of Gauss-Hermite rules, exact to total degree ``2 * level + 1``.
+    """Smolyak's (1963) sparse combination of Gauss-Hermite rules, exact to total degree ``2 * level + 1``.
 
-    Level 0 is the origin alone. Some weights are negative.
+        sum over m with level - dim < |m| <= level of (-1)^(level - |m|) C(dim - 1, level - |m|) Q_m
+
+    Q_m is the tensor rule with ``m[j] + 1`` points along axis j. Level 0 is the origin alone. Some weights are
+    negative.
     """
     dim, level = as_count(dim, "dim"), as_count(level, "level", 0, 100)
     count = math.comb(2 * dim + level, level) if dim > 1 else level + 1  # before equal nodes are merged
@@ -82,19 +89,25 @@ def smolyak(dim: int, level: int) -> Rule:
 
 
 def monte_carlo(key: Array, dim: int, n: int) -> Rule:
-    """`n` independent standard normal points."""
+    """Independent standard normal nodes ``(n, dim)``, each of weight 1 / n."""
     check_key(key)
     return Rule(jax.random.normal(key, (as_count(n, "n"), as_count(dim, "dim"))))
 
 
 def latin_hypercube(key: Array, dim: int, n: int) -> Rule:
-    """`n` random points, with one in each of `n` equally likely intervals of every coordinate."""
+    """Random nodes ``(n, dim)`` of equal weight, with one in each of `n` equally likely intervals of every coordinate.
+
+    This is the design of McKay, Beckman and Conover (1979), carried to the normal by its quantile function.
+    """
     check_key(key)
     return Rule(_latin_hypercube(key, as_count(dim, "dim"), as_count(n, "n")))
 
 
 def sobol(key: Array, dim: int, n: int) -> Rule:
-    """The first `n` points of Sobol's sequence, with a random nested scramble. Powers of 2 are the most even."""
+    """Nodes ``(n, dim)`` of equal weight: the normal quantiles of the first `n` points of Sobol's sequence.
+
+    The key gives them a nested scramble (Owen, 1995). Powers of 2 are the most even.
+    """
     from scipy.stats import qmc  # slow to import
 
     check_key(key)

@@ -18,10 +18,13 @@ def clamp(x: Array, bound: float) -> Array:
 
 
 class Basis(abc.ABC):
-    """A sequence of functions of one variable."""
+    """A sequence of functions of one variable.
+
+    A subclass states `functions`. It is static data in a map, so make it a frozen dataclass.
+    """
 
     def __call__(self, x: Any, degree: int) -> Array:
-        """Functions 0 to `degree` at `x`, along a new last axis."""
+        """Functions 0 to `degree` at `x`, of shape ``(*x.shape, degree + 1)``."""
         return jnp.stack(self.functions(jnp.asarray(as_real(x, "x")), as_count(degree, "degree", 0)), axis=-1)
 
     @abc.abstractmethod
@@ -113,6 +116,8 @@ class Polynomials(Basis):
 class Hermite(Polynomials):
     """The probabilists' Hermite polynomials He_n, plain or continued beyond ``|x| = bound``.
 
+    They follow ``He[n + 1] = x He[n] - n He[n - 1]``. Beyond the bound, `tail` is ``"linear"`` or ``"constant"``.
+
     `normalization` is ``"normal"`` for He_n / sqrt(n!), orthonormal under the standard normal density; ``"weight"``
     for orthonormality under exp(-x^2 / 2), as in TransportMaps; or ``"monic"`` for He_n itself.
     """
@@ -133,7 +138,11 @@ class Hermite(Polynomials):
 
 @dataclass(frozen=True)
 class Legendre(Polynomials):
-    """The Legendre polynomials P_n(x / scale), plain or continued beyond ``|x| = bound``."""
+    """The Legendre polynomials P_n(x / scale), plain or continued beyond ``|x| = bound``.
+
+    They follow ``(n + 1) P[n + 1] = (2 n + 1) u P[n] - n P[n - 1]``, so P_n(1) = 1. Beyond the bound, `tail` is
+    ``"linear"`` or ``"constant"``.
+    """
 
     scale: float = 1.0
 

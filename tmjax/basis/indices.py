@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 MAX_DEGREE = 100
+"""The highest degree of a map in one variable."""
 MAX_TERMS = 2_000_000
+"""The most terms that a map may have."""
 
 
 class TooManyTermsError(ValueError):

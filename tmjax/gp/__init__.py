@@ -1,4 +1,8 @@
-"""Gaussian processes, and the joint posterior of their components."""
+"""Gaussian processes, and the joint posterior of their components.
+
+The named kernels are those of Rasmussen and Williams (2006, section 4.2). Multiply one by a number to set its variance.
+A `scale` is one number, or one for each coordinate.
+"""
 
 from tmjax.gp.families import (
     Categorical,

@@ -97,14 +97,14 @@ class Radial(Scaled):
 
 
 class ExpQuad(Radial):
-    """exp(-r^2 / 2)."""
+    """exp(-r^2 / 2), where r is the distance between two points in units of `scale`."""
 
     def profile(self, square: Array) -> Array:
         return jnp.exp(-0.5 * square)
 
 
 class RationalQuadratic(Radial):
-    """(1 + r^2 / (2 alpha))^-alpha."""
+    """(1 + r^2 / (2 alpha))^-alpha, where r is the distance between two points in units of `scale`."""
 
     alpha: Any
 
@@ -116,7 +116,7 @@ class RationalQuadratic(Radial):
 
 
 class Matern12(Radial):
-    """exp(-r). The process has no derivative."""
+    """exp(-r), where r is the distance between two points in units of `scale`. The process has no derivative."""
 
     smoothness: ClassVar[float] = 0
 
@@ -125,7 +125,7 @@ class Matern12(Radial):
 
 
 class Matern32(Radial):
-    """(1 + u) exp(-u), with u = sqrt(3) r. The process has one derivative."""
+    """(1 + u) exp(-u), where u is sqrt(3) times the distance in units of `scale`. The process has one derivative."""
 
     smoothness: ClassVar[float] = 1
 
@@ -134,7 +134,10 @@ class Matern32(Radial):
 
 
 class Matern52(Radial):
-    """(1 + u + u^2 / 3) exp(-u), with u = sqrt(5) r. The process has two derivatives."""
+    """(1 + u + u^2 / 3) exp(-u), where u is sqrt(5) times the distance in units of `scale`.
+
+    The process has two derivatives.
+    """
 
     smoothness: ClassVar[float] = 2
 

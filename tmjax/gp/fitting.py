@@ -73,7 +73,8 @@ def fit(
         parameters: the starting values, as any pytree of numbers: a dict, say, or a kernel.
         positive: which of them are fitted by their logarithm: one bool, or a bool for each branch of `parameters`.
         log_prior: a log-density of the parameters, to find their posterior mode.
-        optimizer, tol, max_steps, control: as in `fit_density`.
+
+    The other arguments are those of `fit_density`.
     """
     settings = Settings.check(optimizer, tol, max_steps, control)
     if not callable(model):

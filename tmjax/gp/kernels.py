@@ -28,7 +28,7 @@ class Kernel(Module):
     __array_ufunc__ = None
 
     def __call__(self, x: Any, other: Any = None) -> Array:
-        """The covariances between the points `x` and `other`, by default `x` again."""
+        """The covariances ``(n, m)`` between the n points `x` and the m points `other`, by default `x` again."""
         a, rows = as_inputs(x)
         b, columns = (a, rows) if other is None else as_inputs(other, "other")
         if layout(a) != layout(b):
@@ -77,7 +77,7 @@ class Kernel(Module):
 
 
 class Constant(Kernel):
-    """The same covariance between any two points: an unknown constant."""
+    """The covariance `variance` between any two points: an unknown constant."""
 
     variance: Any
 

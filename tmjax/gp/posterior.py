@@ -44,6 +44,10 @@ class Posterior(Module):
     def condition(self, observed: Any, y: Any, noise: Any = 0.0) -> "Posterior":
         """The posterior given also that ``observed + error = y``.
 
+        With K the covariance of the observed values plus `noise`, and k their covariance with a vector v, the mean of v
+        gains ``k^T K^-1 (y - mean of observed)`` and its covariance loses ``k^T K^-1 k`` (Rasmussen and Williams 2006,
+        section 2.2).
+
         Args:
             observed: a vector, or a list or dict of them.
             y: the values, in the same structure.
@@ -57,7 +61,7 @@ class Posterior(Module):
         return Posterior(Evidence(self.evidence.observed + vectors, solution))
 
     def mean(self, vectors: Any) -> Any:
-        """The mean of each entry."""
+        """The mean of each entry, in the shape of its vector."""
         parts, structure = as_vectors(vectors, "vectors")
         return structure.unflatten(means(self._for(parts), parts))
 
@@ -67,7 +71,10 @@ class Posterior(Module):
         return structure.unflatten(variances(self._for(parts), parts))
 
     def cov(self, a: Any, b: Any = None) -> Array:
-        """The covariance of `a` with `b`, by default `a` again. A list stands for its vectors end to end."""
+        """The covariance of `a` with `b`, by default `a` again, of shape ``(*a.shape, *b.shape)``.
+
+        A list stands for its vectors end to end.
+        """
         first, rows = as_joint(a, "a")
         second, columns = ((), rows) if b is None else as_joint(b, "b")
         return covariances(self._for(first + second), first, second, rows + columns)
@@ -108,4 +115,6 @@ def _report(miss: float, vectors: Sequence[Vector], dtype: Any) -> None:
 
 
 prior = Posterior(Evidence((), None))
+"""The joint law of every process before any data, with the methods of `Posterior`."""
 condition = prior.condition
+"""``condition(observed, y, noise=0.0)``: the `Posterior` given that ``observed + error = y``, as in its `condition`."""

@@ -104,6 +104,7 @@ class Vector(Algebra):
 
     @property
     def size(self) -> int:
+        """The number of entries."""
         return math.prod(self.shape)
 
     def __len__(self) -> int:

@@ -76,6 +76,7 @@ class GridDensity(Module):
 
     @property
     def dim(self) -> int:
+        """The number of axes."""
         return len(self.axes)
 
     @property
@@ -95,7 +96,7 @@ class GridDensity(Module):
 
     @property
     def mass(self) -> Array:
-        """The integral over the grid."""
+        """The integral over the grid, by the trapezoid rule."""
         return jnp.exp(self.log_mass)
 
     @property
@@ -203,7 +204,10 @@ def density(target: Any, axes: Any, *, tol: float | None = 1e-3) -> GridDensity:
 
 
 def from_values(values: Any, axes: Any) -> GridDensity:
-    """A density known only by its values on a grid, such as those from `remesh`."""
+    """A density known only by its values on a grid, such as those from `remesh`.
+
+    `values` holds densities, not their logarithms, and entry [i, j] is that at ``(axes[0][i], axes[1][j])``.
+    """
     axes, values = as_axes(axes), as_real(values, "values")
     if values.shape != (shape := tuple(map(len, axes))):
         raise ValueError(

@@ -21,6 +21,9 @@ def remesh(points: Any, values: Any, axes: Any, *, method: str = "linear", fill:
         axes: the grid to interpolate onto.
         method: ``"linear"``, or ``"cubic"`` in one or two dimensions.
         fill: the result where the points do not reach.
+
+    Returns:
+        An array whose entry [i, j] is the value at ``(axes[0][i], axes[1][j])``.
     """
     from scipy.interpolate import griddata
     from scipy.spatial import QhullError

@@ -16,8 +16,8 @@ from tmjax.maps.base import ChunkMap
 class Affine(ChunkMap):
     """T(x) = shift + matrix @ x.
 
-    `matrix` is ``(dim, dim)``, or a scalar or ``(dim,)`` for a diagonal one. With ``lower=True`` only its lower
-    triangle is used, so the map stays triangular when it is fitted.
+    `shift` is ``(dim,)``. `matrix` is ``(dim, dim)``, or a scalar or ``(dim,)`` for a diagonal one. With ``lower=True``
+    only its lower triangle is used, so the map stays triangular when it is fitted.
     """
 
     shift: Array

@@ -17,6 +17,8 @@ class Bounded(ChunkMap):
 
     The formula is ``lower + (upper - lower) * sigmoid(x)`` with two finite limits, ``lower + exp(x)`` or
     ``upper - exp(-x)`` with one, and ``x`` with none. Outputs that would round onto a limit are kept just inside.
+
+    Each limit is ``(dim,)``, or one number for all the coordinates. Two numbers make a map of one dimension.
     """
 
     lower: tuple[float, ...] = eqx.field(static=True)

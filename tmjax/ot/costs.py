@@ -87,7 +87,7 @@ class SquaredEuclidean(Cost):
 
 
 class PNorm(Cost):
-    """The p-norm of x - y, for p from 1 to infinity, raised to `power`."""
+    """The cost ``(sum of |x_i - y_i|^p)^(power / p)``, for p from 1 to infinity."""
 
     p: float = eqx.field(static=True, converter=float)
     power: float = eqx.field(static=True, converter=float, default=1.0)

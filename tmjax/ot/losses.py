@@ -41,8 +41,9 @@ class Transport(Module):
     """The solution of an entropic transport problem.
 
     Attributes:
-        value: the minimum over plans P of <P, C> + epsilon KL(P | a b^T).
-        f, g: the potentials. The plan is ``a[i] b[j] exp((f[i] + g[j] - C[i, j]) / epsilon)``.
+        value: the minimum over plans P of ``<P, C> + epsilon KL(P | a b^T)``.
+        f: the potential ``(n,)`` on x. The plan is ``a[i] b[j] exp((f[i] + g[j] - C[i, j]) / epsilon)``.
+        g: the potential ``(m,)`` on y.
         converged: whether `error` came within tolerance.
         steps: the number of Sinkhorn iterations.
         error: the L1 distance of the plan's column sums from b. Its row sums are a.
@@ -59,6 +60,7 @@ class Transport(Module):
 
     @property
     def epsilon(self) -> Array:
+        """The epsilon that was used, in the units of the cost."""
         return self.problem.epsilon
 
     @property
@@ -80,14 +82,21 @@ def sinkhorn(
     max_steps: int = MAX_STEPS,
     block_size: int | None = None,
 ) -> Transport:
-    """Solve the entropic transport problem between two clouds. Gradients pass through `value` alone.
+    """Solve the entropic transport problem between two clouds (Cuturi, 2013).
+
+        the minimum of <P, C> + epsilon KL(P | a b^T), over plans P with row sums a and column sums b
+
+    ``C[i, j]`` is the cost from ``x[i]`` to ``y[j]``, and a and b are the weights. Gradients pass through `value`
+    alone.
 
     Args:
-        x, y: clouds ``(n, dim)`` and ``(m, dim)``.
+        x: a cloud ``(n, dim)``.
+        y: a cloud ``(m, dim)``.
         epsilon: the strength of the entropy, in the units of the cost.
         relative_epsilon: or that as a fraction of the mean cost between the clouds. The default is 0.05.
         cost: ``"sqeuclidean"``, ``"euclidean"``, a `PNorm`, or a function of two points.
-        x_weights, y_weights: non-negative, of any sum. By default they are equal.
+        x_weights: ``(n,)``, non-negative, of any sum. By default they are equal.
+        y_weights: ``(m,)``, likewise.
         tol: the L1 error of the marginals at which to stop: by default 1e-4 in float32 and 1e-7 in float64.
         max_steps: the most iterations.
         block_size: work on this many rows at a time, and store no matrix. By default one of up to 512 MiB is stored.
@@ -118,8 +127,9 @@ def sinkhorn_divergence(
 ) -> Any:
     """W(x, y) - W(x, x) / 2 - W(y, y) / 2, where W is the `value` of `sinkhorn` (Feydy et al., 2019).
 
-    The arguments are those of `sinkhorn`. With `return_info`, it also returns a `Convergence`; without, an eager call
-    that did not converge warns. ``epsilon=0`` gives the exact cost, for unweighted clouds of one size.
+    It is a scalar, for clouds ``(n, dim)`` and ``(m, dim)``. The arguments are those of `sinkhorn`. With `return_info`,
+    it also returns a `Convergence`; without, an eager call that did not converge warns. ``epsilon=0`` gives the exact
+    cost, for unweighted clouds of one size.
     """
     problem = _problem(x, y, x_weights, y_weights, epsilon, relative_epsilon, cost, tol, max_steps, block_size)
     return _answer(*divergence(*problem), return_info, "sinkhorn_divergence")
@@ -143,7 +153,7 @@ def monge_gap(
         mean of c(x_i, Tx_i) - the minimum over plans P of [<P, C> + epsilon sum of P log P]
 
     It is at least epsilon log n. With ``epsilon=0`` it is exact, for unweighted points, and 0 for an optimal map.
-    The other arguments are those of `sinkhorn_divergence`.
+    `x` and `Tx` are ``(n, dim)``, and `weights` ``(n,)``. The other arguments are those of `sinkhorn_divergence`.
     """
     x, Tx = as_rows(x, None, "x"), as_rows(Tx, None, "Tx")
     if x.shape != Tx.shape:

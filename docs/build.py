@@ -1,0 +1,127 @@
+"""Build the manual into build/manual/site. Run with `python -m docs.build`.
+
+The pages are copied to the places that they have in the repository, with every file that they link to, so that one
+relative link works in both. The API reference is written from each namespace's `__all__`.
+"""
+
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+
+import tmjax as tm
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILD = ROOT / "build" / "manual"
+LINK = re.compile(r"\]\((?!http|#)([\w./-]+)[^)]*\)")
+
+MODULES = sorted(name for name in {*tm.__all__, "numpyro"} if inspect.ismodule(getattr(tm, name)))
+# The page of a top-level name, by the part of the package that defines it.
+TOPICS = {
+    "maps": "Maps",
+    "distributions": "Distributions",
+    "fit": "Fits",
+    "adapt": "Adaptive fits",
+    "inference": "Samplers",
+    "io": "Files",
+    "other": "Other names",
+}
+# Classes that users meet as the bases or the fields of results, or in callbacks.
+PARTS = [
+    "tmjax.fit.status.Outcome",
+    "tmjax.fit.minimize.Minimum",
+    "tmjax.fit.status.Status",
+    "tmjax.fit.minimize.History",
+    "tmjax.fit.solvers.base.Evaluations",
+    "tmjax.fit.monge.MongeHistory",
+    "tmjax.fit.monge_loss.Scores",
+    "tmjax.fit.loop.Monitor",
+    "tmjax.fit.loop.Progress",
+    "tmjax.inference.draws.Draws",
+    "tmjax.inference.draws.Chains",
+    "tmjax.inference.weights.pareto_k",
+    "tmjax.maps.triangular.structure.Term",
+]
+# Members that only the package itself calls.
+PLUMBING = {
+    *("also", "as_chains", "as_rows", "batch_shape", "bind", "check_folds", "check_single", "checked_log_prob"),
+    *("derivatives", "for_products", "for_slope", "forward_chunk", "from_normal", "given", "is_dense", "leading"),
+    *("listens", "may_fold", "prepare", "push_relaxed", "solve", "tell", "tobytes", "warn_unless_converged", "width"),
+}
+
+
+def entries() -> dict[str, list[str]]:
+    """For each page of the reference, the dotted paths of what it describes: functions first, then classes."""
+    exported = [f"tmjax.{name}" for name in tm.__all__ if name not in MODULES]
+    returned = {f.__annotations__.get("return") for f in map(resolve_name, exported) if inspect.isfunction(f)}
+    results = {f"{kind.__module__}.{kind.__name__}" for kind in returned if _is_ours(kind)}
+    pages: dict[str, list[str]] = {topic: [] for topic in TOPICS}
+    for path in [*exported, *sorted(path for path in results if path.split(".")[-1] not in tm.__all__), *PARTS]:
+        part = resolve_name(path).__module__.split(".")[1]
+        if part not in MODULES:
+            pages[part if part in TOPICS else "other"].append(path)
+    pages |= {name: [f"tmjax.{name}.{item}" for item in getattr(tm, name).__all__] for name in MODULES}
+    return {page: sorted(paths, key=lambda p: _is_ours(resolve_name(p))) for page, paths in pages.items() if paths}
+
+
+def members(kind: type) -> list[str]:
+    """The documented methods and properties that a class itself defines."""
+    return [
+        name
+        for name, item in vars(kind).items()
+        if (name == "__call__" or not name.startswith("_"))
+        and name not in PLUMBING
+        and (inspect.isfunction(item) or isinstance(item, property | classmethod))
+        and item.__doc__
+    ]
+
+
+def reference_page(page: str, paths: list[str]) -> str:
+    """Markdown for mkdocstrings to fill in."""
+    blocks = [f"# {TOPICS[page]}"] if page in TOPICS else [f"# tm.{page}", getattr(tm, page).__doc__]
+    for path in paths:
+        item = resolve_name(path)
+        blocks.append(f"::: {path}" + (f"\n    options:\n      members: {members(item)}" if _is_ours(item) else ""))
+    return "\n\n".join(blocks) + "\n"
+
+
+def main() -> None:
+    shutil.rmtree(BUILD, ignore_errors=True)
+    source, readme = BUILD / "source", ROOT / "README.md"
+    # The README's links give the order of the pages; a later mention, in its table, outranks an earlier one.
+    rank = {path: i for i, path in enumerate(_linked(readme))}
+    pages = [readme, *sorted(sorted((ROOT / "docs").glob("*.md")), key=lambda page: rank.get(page, len(rank) * 2))]
+    for path in {*pages, *(path for page in pages for path in _linked(page))}:
+        copy = source / path.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+    (source / "reference").mkdir()
+    for page, paths in (reference := entries()).items():
+        (source / "reference" / f"{page}.md").write_text(reference_page(page, paths), encoding="utf-8")
+    navigation = [
+        *(page.relative_to(ROOT).as_posix() for page in pages),
+        {"API reference": [f"reference/{page}.md" for page in reference]},
+    ]
+    settings = (ROOT / "docs" / "site.yml").read_text(encoding="utf-8")
+    (BUILD / "mkdocs.yml").write_text(f"{settings}nav: {json.dumps(navigation)}\n", encoding="utf-8")
+    subprocess.run([sys.executable, "-m", "zensical", "build", "--strict"], cwd=BUILD, check=True)
+    print(f"Open {BUILD / 'site' / 'index.html'}")
+
+
+def _is_ours(item: object) -> bool:
+    return inspect.isclass(item) and item.__module__.startswith("tmjax.")
+
+
+def _linked(page: Path) -> list[Path]:
+    """The files that a page links to. The strict build reports any that is missing."""
+    paths = ((page.parent / target).resolve() for target in LINK.findall(page.read_text(encoding="utf-8")))
+    return [path for path in paths if path.is_file()]
+
+
+if __name__ == "__main__":
+    main()
