@@ -1,8 +1,8 @@
 """Every public operation, sorted by its worst gap: `python -m benchmarks.surface [--no-peer] [word of a name ...]`.
 
 Each operation runs in one process for each dtype, and JAX's caches are emptied between its measurements. A gap is a
-figure over its limit: 100 microseconds for a warm eager call on one point; 1 s cold, or 3 s for a fit; 15 times the time
-for ten times the work; and a peer's time.
+figure over its limit: 100 microseconds for a warm eager call on one point; 1 s cold, or 3 s for a fit; 15 times the
+time for ten times the work; and a peer's time.
 """
 
 import subprocess
