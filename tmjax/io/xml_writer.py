@@ -2,7 +2,6 @@
 
 import io
 import os
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from lxml.builder import ElementMaker
 
 from tmjax.basis import Basis, IndexSet, RadialBasis
 from tmjax.basis.indices import TooManyTermsError
+from tmjax.core.archive import check_path, replacing
 from tmjax.io.xml_document import MAX_BYTES
 from tmjax.io.xml_format import (
     BASIS_NAMESPACE,
@@ -34,9 +34,12 @@ _ORTHOGONAL_NAMES = {basis: name for name, basis in ORTHOGONAL_BASES.items()}
 def save_xml(path: str | os.PathLike[str] | IO[Any], T: TriangularMap) -> None:
     """Write the structure of a map as a TransportMaps descriptor, to a path or an open file.
 
-    The format has no place for coefficients: keep ``T.coefficients`` beside the file. A map that the format cannot
-    express raises `DescriptorError`, naming everything that does not fit, and nothing is written.
+    The format has no place for coefficients: `save` keeps those too. A map that the format cannot
+    express raises `DescriptorError`, naming everything that does not fit, and nothing is written. A file
+    at the path is replaced only once the new one is whole.
     """
+    if not hasattr(path, "write"):
+        check_path(path)
     if not isinstance(T, TriangularMap):
         raise DescriptorError(
             f"A descriptor holds one triangular map, but T is a {type(T).__name__}. "
@@ -52,7 +55,8 @@ def save_xml(path: str | os.PathLike[str] | IO[Any], T: TriangularMap) -> None:
     if len(content) > MAX_BYTES:
         raise DescriptorError(f"This map's descriptor would be larger than {MAX_BYTES:,} bytes, which is the limit.")
     if isinstance(path, str | os.PathLike):
-        Path(path).write_bytes(content)
+        with replacing(path) as file:
+            file.write(content)
     else:
         path.write(content.decode() if isinstance(path, io.TextIOBase) else content)
 

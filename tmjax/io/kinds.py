@@ -1,0 +1,204 @@
+"""The table of everything that `save` writes and `load` builds.
+
+The names of kinds and of their fields are the file format, so none is ever changed, removed or given a new meaning.
+When a class moves or is renamed, change its entry's `cls`; when an attribute is, add to its `attributes`. A new field
+needs a value in `defaults` that keeps the meaning of older files. A new class needs a new entry.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from tmjax.basis import Basis, Hermite, HermiteFunctions, Legendre, RadialBasis
+from tmjax.basis.families import Capped
+from tmjax.core.tracing import Traced
+from tmjax.distributions import Distribution, Foreign, Normal, Pushforward, StandardNormal
+from tmjax.fit.common import Fit
+from tmjax.fit.minimize import History, Minimum
+from tmjax.fit.monge import MongeFit, MongeHistory
+from tmjax.fit.monge_loss import Scores
+from tmjax.fit.resume import FlatState, Unsaved
+from tmjax.fit.solvers.base import Evaluations
+from tmjax.fit.standardize import Standardized
+from tmjax.fit.status import Status
+from tmjax.gp import families, kernels
+from tmjax.gp.evidence import Evidence, Solution
+from tmjax.gp.fitting import HyperparameterFit
+from tmjax.gp.gaussian import Gaussian
+from tmjax.gp.kernels import Kernel
+from tmjax.gp.latents import Latent
+from tmjax.gp.posterior import Posterior
+from tmjax.gp.processes import Coefficient, Process, Summand, Varying
+from tmjax.gp.vectors import Term, Vector
+from tmjax.grid.densities import GridDensity, _Source
+from tmjax.io import checks, structures, training
+from tmjax.io.checks import same_dim
+from tmjax.io.fields import Kind, Numbers
+from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map
+from tmjax.maps.bounded import Bounded
+from tmjax.maps.compose import Compose, Inverse
+from tmjax.maps.function import FunctionMap
+from tmjax.maps.neural import NeuralMap
+from tmjax.maps.triangular.map import Section, TriangularMap
+from tmjax.maps.triangular.structure import Structure
+from tmjax.ot.costs import PNorm, SquaredEuclidean
+from tmjax.quadrature import Rule
+
+NUMBER, COUNT, EACH = Numbers(), Numbers(dtype=jnp.integer), Numbers("", "dim")
+MINIMUM = {"loss": NUMBER, "status": Status, "steps": COUNT, "evaluations": Evaluations, "history": History}
+FIT = MINIMUM | {"map": Map, "inner": Map, "reference": Distribution, "to_reference": bool}
+
+_POLYNOMIALS = {"bound": float | None, "tail": str}
+_STRUCTURE = {
+    "rectifier": str | None,
+    "floor": float,
+    "nodes": int | None,
+    "monotone": bool,
+    "multipliers": tuple[int, ...],
+    "bases": tuple[Basis, ...],
+    "sizes": Numbers("expansions three", dtype=jnp.integer),
+    **dict.fromkeys(["variables", "basis_numbers"], Numbers("variables", dtype=jnp.integer)),
+    **dict.fromkeys(["positions", "degrees"], Numbers("factors", dtype=jnp.integer)),
+}
+_NEURAL = {"shortcut": Numbers("dim dim"), "weights": tuple, "biases": tuple}
+_NORMAL = {"map": Affine, "base": StandardNormal}
+_MONGE = {
+    "map": Map,
+    "loss": NUMBER,
+    "status": Status,
+    "steps": COUNT,
+    "total_steps": COUNT,
+    "history": MongeHistory,
+    "optimizer": training.Adam | FlatState,
+    "cost": str | PNorm | SquaredEuclidean | Unsaved,
+    **dict.fromkeys(["strength", "epsilon", "gap_epsilon", "tol"], object),
+    "batch_size": int,
+    "fitting_loss": Unsaved | None,
+}
+_PAIR = {"first": Kernel, "second": Kernel}
+_LATENT = {"kernel": Kernel, "points": object, "name": str, "directions": tuple[tuple[str | int | None, ...], ...]}
+_SOLUTION = {"upper": Numbers("n n"), "log_likelihood": NUMBER} | dict.fromkeys(
+    ["white", "solved", "jitter"], Numbers("n")
+)
+_SUMMAND = {
+    "kernel": Kernel,
+    "constant": Numbers(optional=True),
+    "weights": tuple[Varying | Coefficient, ...],
+    "name": str,
+    "along": tuple[str | int | tuple[str | int | None, ...] | None, ...],
+}
+_GRID = {"axes": tuple, "log_values": Numbers("", "x", "x y", "x y z"), "source": _Source | None}
+_GRID_SOURCE = {"target": object, "axes": tuple, "shift": NUMBER, "kept": tuple[int, ...], "tol": float | None}
+
+KINDS = [
+    # Bases
+    Kind("hermite", Hermite, _POLYNOMIALS | {"normalization": str}),
+    Kind("legendre", Legendre, _POLYNOMIALS | {"scale": float}),
+    Kind("hermite_functions", HermiteFunctions, {"linear": bool}),
+    Kind("radial_basis", RadialBasis, {"bumps": int, "scale": float, "leading": int}),
+    Kind("capped_basis", Capped, {"family": Basis, "cap": float}, checks.capped),
+    # Maps
+    Kind("structure", Structure, _STRUCTURE, take=structures.pack, build=structures.unpack),
+    Kind(
+        "triangular_map",
+        TriangularMap,
+        {"coefficients": Numbers("terms"), "structure": Structure},
+        checks.triangular,
+        attributes={"coefficients": "values"},
+    ),
+    Kind("section", Section, {"map": TriangularMap, "head": Numbers("known")}, checks.section),
+    Kind("affine", Affine, {"shift": Numbers("dim"), "matrix": Numbers("dim", "dim dim"), "lower": bool}),
+    Kind("bounded", Bounded, {"lower": tuple[float, ...], "upper": tuple[float, ...]}, checks.bounded),
+    Kind("neural_map", NeuralMap, _NEURAL, checks.neural),
+    Kind("compose", Compose, {"maps": tuple[Map, ...]}, same_dim("maps")),
+    Kind("inverse", Inverse, {"map": Map}),
+    Kind(
+        "standardized",
+        Standardized,
+        {"inner": Map, "before": Map | None, "after": Map | None},
+        same_dim("inner", "before", "after"),
+    ),
+    # Distributions and rules
+    Kind("standard_normal", StandardNormal, {"dim": int}, checks.standard_normal),
+    Kind("pushforward", Pushforward, {"map": Map, "base": Distribution}, same_dim("map", "base")),
+    Kind("normal", Normal, _NORMAL, checks.normal),
+    Kind("rule", Rule, {"nodes": Numbers("n dim"), "weights": Numbers("n"), "standard": bool}),
+    Kind("grid_density", GridDensity, _GRID, checks.grid_density),
+    Kind("grid_source", _Source, _GRID_SOURCE, checks.grid_source),
+    # Fits
+    Kind("status", Status, {"code": COUNT}, checks.status),
+    Kind("evaluations", Evaluations, {"loss": COUNT, "gradient": COUNT, "hessian": COUNT}),
+    Kind("history", History, {"loss": Numbers("rows"), "gradient_norm": Numbers("rows")}),
+    Kind("minimum", Minimum, MINIMUM),
+    Kind("fit", Fit, FIT, same_dim("map", "reference")),
+    # Monge fits
+    Kind("monge_fit", MongeFit, _MONGE, training.check_monge, take=training.take_monge, build=training.build_monge),
+    Kind("monge_history", MongeHistory, {"training": Scores, "validation": Scores | None}),
+    Kind("scores", Scores, dict.fromkeys(["fitting", "gap", "total", "iterations", "error"], Numbers("rows"))),
+    Kind("adam", training.Adam, {"rate": float, "steps": COUNT, "first_moments": tuple, "second_moments": tuple}),
+    Kind("optimizer_state", FlatState, {"arrays": tuple, "records": tuple[str, ...]}, training.check_state),
+    Kind("unsaved", Unsaved, {"option": str}),
+    Kind("p_norm", PNorm, {"p": float, "power": float}, build=lambda f: PNorm(f.p, f.power)),
+    Kind("squared_euclidean", SquaredEuclidean, {}),
+    # Gaussian processes
+    Kind("gp_exp_quad", families.ExpQuad, {"scale": EACH}),
+    Kind("gp_rational_quadratic", families.RationalQuadratic, {"scale": EACH, "alpha": NUMBER}),
+    Kind("gp_matern12", families.Matern12, {"scale": EACH}),
+    Kind("gp_matern32", families.Matern32, {"scale": EACH}),
+    Kind("gp_matern52", families.Matern52, {"scale": EACH}),
+    Kind("gp_periodic", families.Periodic, {"scale": EACH, "period": EACH}),
+    Kind("gp_linear", families.Linear, {"scale": EACH}),
+    Kind("gp_wiener", families.Wiener, {"scale": EACH}),
+    Kind("gp_white", families.White, {}),
+    Kind("gp_categorical", families.Categorical, {"cov": Numbers("k k")}),
+    Kind("gp_constant", kernels.Constant, {"variance": NUMBER}),
+    Kind("gp_sum", kernels.Sum, _PAIR),
+    Kind("gp_product", kernels.Product, _PAIR),
+    Kind("gp_on", kernels.On, {"kernel": Kernel, "parts": tuple[str | int, ...]}, checks.on),
+    Kind("gp_summand", Summand, _SUMMAND, checks.summand),
+    Kind("gp_process", Process, {"summands": tuple[Summand, ...]}, checks.process),
+    Kind("gp_latent", Latent, _LATENT, checks.latent),
+    Kind("gp_term", Term, {"latent": Latent, "weights": Numbers("", "n", "size n")}),
+    Kind("gp_vector", Vector, {"terms": tuple[Term, ...], "shape": tuple[int, ...]}, checks.vector),
+    Kind("gp_solution", Solution, _SOLUTION),
+    Kind("gp_evidence", Evidence, {"observed": tuple[Vector, ...], "solution": Solution | None}, checks.evidence),
+    Kind("gp_posterior", Posterior, {"evidence": Evidence}),
+    Kind("gp_gaussian", Gaussian, _NORMAL | {"jitter_share": Numbers("dim")}, checks.gaussian),
+    Kind("gp_fit", HyperparameterFit, MINIMUM | {"parameters": object, "posterior": Posterior}, checks.hyperparameters),
+]
+
+BY_NAME = {kind.name: kind for kind in KINDS}
+BY_CLASS = {kind.cls: kind for kind in KINDS}
+
+_REBUILD_MAP = "Save T.coefficients, build the map again in code, and call T.with_coefficients"
+_CONDITION_AGAIN = "Save the data and the hyperparameters, and condition again; or save posterior.distribution(vector)"
+
+REFUSED: dict[type, str] = {
+    FunctionMap: f"holds a user's function. {_REBUILD_MAP}",
+    Foreign: "holds another library's distribution. Save the map alone, and rebuild with Pushforward(T, base)",
+    Traced: "holds a user's function. Of a grid, save grid.from_values(density.axes, density.values)",
+    **dict.fromkeys(
+        [kernels.Custom, kernels.Where, kernels.Rescaled, Varying, Coefficient],
+        f"holds a user's function. {_CONDITION_AGAIN}",
+    ),
+}
+"""tmjax's own classes that cannot be saved, with the reason and the way round."""
+
+_OTHERS: dict[Any, str] = {
+    (Map, Basis): _REBUILD_MAP,
+    Distribution: "Save the maps and arrays that it is made of, and build it again in code",
+    Kernel: _CONDITION_AGAIN,
+    eqx.Module: "Save it with equinox.tree_serialise_leaves, and build it again in code",
+    (dict, list, tuple): "Convert it to a plain dict, list or tuple",
+    object: "Convert it to arrays, numbers or strings, or leave it out",
+}
+
+
+def refusal(obj: Any) -> str:
+    """Why an object that is not in the table cannot be saved, and what to do."""
+    if type(obj) in REFUSED:
+        return REFUSED[type(obj)]
+    way = next(way for types, way in _OTHERS.items() if isinstance(obj, types))
+    return f"is not one of the types that a file can hold, since loading runs no code but tmjax's. {way}"
