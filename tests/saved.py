@@ -19,7 +19,8 @@ CHEAP = {"fitting_loss": lambda a, b: ((a - b) ** 2).mean(), "strength": 0}  # n
 
 def train(T, **options):
     """Three steps on whole clouds, so that the result does not depend on JAX's random numbers."""
-    return tm.fit_monge(jax.random.key(0), T, SOURCE, TARGET, steps=3, **options)
+    with jax.numpy_dtype_promotion("standard"):  # optax needs it.
+        return tm.fit_monge(jax.random.key(0), T, SOURCE, TARGET, steps=3, **options)
 
 
 def points(dim):

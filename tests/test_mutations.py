@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from lxml import etree
 from saved import FIXTURES, NAMES, nodes, repack, unpack
+from test_xml import component, descriptor, load, span
 
 import tmjax as tm
 from tmjax import gp
@@ -224,3 +225,17 @@ def test_changed_descriptors(path, tmp_path):
             tm.save(tmp_path / "mutant", T)
             assert check_outcome(tmp_path / "mutant", rng)
     assert 0 < opened < 100 * EFFORT
+
+
+def test_a_block_that_many_components_share_is_no_way_round_the_limits():
+    entry = '<maxord coord="*">1</maxord>'
+    with pytest.raises(tm.DescriptorError, match="more than 400,000 <maxord>"):
+        load(descriptor("linspan", 10_000, component(span({"*": 1}).replace(entry, 2000 * entry), variables="d")))
+    listed = span([f"{i},{j}" for i in range(50) for j in range(50)], spantype="midx")
+    with pytest.raises(tm.DescriptorError, match="2,000,000 terms"):
+        load(descriptor("linspan", 10_000, component(listed, "1:", "d-1:"), component(span({"*": 1}), "0")))
+
+
+def test_a_fault_in_a_long_descriptor_has_its_line():
+    with pytest.raises(tm.DescriptorError, match=r"line 4: .*maxord.*'-1'"):
+        load(descriptor("linspan", 1, component(span({"*": -1}))) + " " * 10**6)

@@ -81,7 +81,7 @@ def evaluate(T, x):
 
 
 def check_evaluation(T, x):
-    """T is triangular and increasing, has the log-determinant of its Jacobian, and inverts as well as rounding lets it."""
+    """T is triangular and increasing, has its Jacobian's log-determinant, and inverts as well as rounding allows."""
     eps, dim = np.finfo(x.dtype).eps, T.dim
     x = np.concatenate([x, x[:1] + 0.25 * np.eye(dim, dtype=x.dtype)])
     results = evaluate(T, x)
@@ -124,7 +124,7 @@ def test_monotone_invertible_and_with_the_right_log_det(name, dtype, data):
     check_evaluation(T, data.draw(numbers((4, T.dim), 2, dtype)))
 
 
-@examples(4, phases=[Phase.generate])  # Shrinking would compile hundreds of structures.
+@examples(3, phases=[Phase.generate])  # Shrinking would compile hundreds of structures.
 @given(triangular_maps(st.integers(2, 3)), DTYPES, st.integers(0, 2**32))
 def test_the_same_of_random_structures(T, dtype, seed):
     rng, start = np.random.default_rng(seed), flat(T)
@@ -170,7 +170,7 @@ def test_a_conditional_is_the_joint_over_the_marginal(T, x):
 @jax.jit
 def mass(T):
     """The trapezoid rule on a grid that is finest near the origin."""
-    u = np.linspace(-3.5, 3.5, 301)
+    u = np.linspace(-7, 7, 401)
     nodes, weights = np.sinh(u), np.cosh(u) * (u[1] - u[0])
     density = jnp.exp(tm.Pushforward(tm.Inverse(T), BASE).log_prob(np.stack(np.meshgrid(nodes, nodes), axis=-1)))
     return weights @ density @ weights

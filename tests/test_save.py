@@ -471,7 +471,7 @@ WRONG = {
     "newer": (with_member("header", npy(b'{"library":"tmjax","format":2}')), "was written by a newer tmjax.*format 2"),
     "checkpoint": (with_member("header", npy(b'{"library":"tmjax","checkpoint":"f"}')), "is the checkpoint of a fit"),
     "flipped": (GOOD[:100] + bytes([GOOD[100] ^ 1]) + GOOD[101:], "is damaged"),
-    "objects": (with_member("a0", npy(np.array([{}]))), "is damaged: .*dtype object"),
+    "objects": (with_member("a0", npy(np.array([{}]))), "is damaged: .*not a .npy array of numbers"),
     "huge array": (with_member("a0", npy(descr="<f8", shape=(10**6, 10**6))), "is damaged: .*claims the shape"),
     "huge member": (claiming(2**32 - 2), "is damaged: .*size limit"),
     "deep": (with_member("header", npy(b"[" * 10**6)), "is damaged: .*nested"),

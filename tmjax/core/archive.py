@@ -1,12 +1,11 @@
 """The container of saved objects and checkpoints: NumPy's .npz, with a JSON header, written atomically."""
 
 import errno
-import io
 import json
 import math
 import os
+import re
 import stat
-import tokenize
 import uuid
 import zipfile
 import zlib
@@ -20,13 +19,18 @@ PathLike = str | os.PathLike[str]
 
 FORMAT = 1
 MAX_HEADER_BYTES = 2**24
-MAX_INFLATED_BYTES = 2**27
+MAX_INFLATED_BYTES = 2**25
 """By how much compression may make the members outgrow the file. What would not fit is written uncompressed."""
 
 _PLAIN_DTYPES = "biufcSU"
 _ZIP_START = b"PK\x03\x04"
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
-_NPY_HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+# NumPy's own reader gives a header to Python's parser, and allocates whatever shape it claims.
+_NPY_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': '(?P<dtype>[<>|][%b]\d{1,9})', 'fortran_order': (?P<fortran>True|False), "
+    rb"'shape': \((?P<shape>[\d, ]{0,999})\), \} *\n" % _PLAIN_DTYPES.encode(),
+    re.DOTALL,
+)
 
 
 class FileError(ValueError):
@@ -168,18 +172,19 @@ def _read_member(path: PathLike, archive: zipfile.ZipFile, member: zipfile.ZipIn
             raise ValueError("it is encrypted, or compressed by another method than deflate")
         with archive.open(member) as stream:
             content = stream.read(member.file_size)
-        buffer = io.BytesIO(content)
-        if (read_header := _NPY_HEADERS.get(np.lib.format.read_magic(buffer))) is None:
-            raise ValueError("it is not a .npy array of version 1 or 2")
-        shape, fortran, dtype = read_header(buffer)
-        if dtype.kind not in _PLAIN_DTYPES:
-            raise ValueError(f"it has dtype {dtype}, and only numbers and text are read")
-        if math.prod(shape) * dtype.itemsize != (found := len(content) - buffer.tell()):
-            raise ValueError(f"it claims the shape {shape} in {dtype}, but has {found:,} bytes")
-        array = np.frombuffer(content, dtype, offset=buffer.tell()).reshape(shape, order="F" if fortran else "C")
-        return array.astype(dtype.newbyteorder("="))
-    except (*_ZIP_FAULTS, ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise damaged(path, f"member {member.filename!r}: {error or 'it ends early'}") from None
+        return _as_array(content)
+    except (*_ZIP_FAULTS, ValueError, TypeError, OverflowError) as error:
+        raise damaged(path, f"member {member.filename!r}: {str(error) or 'it ends early'}") from None
+
+
+def _as_array(content: bytes) -> np.ndarray:
+    if (match := _NPY_HEADER.match(content)) is None:
+        raise ValueError("it is not a .npy array of numbers or text")
+    dtype, shape = np.dtype(match["dtype"].decode()), tuple(map(int, match["shape"].replace(b",", b" ").split()))
+    if math.prod(shape) * dtype.itemsize != (found := len(content) - match.end()):
+        raise ValueError(f"it claims the shape {shape} in {dtype}, but has {found:,} bytes")
+    array = np.frombuffer(content, dtype, offset=match.end())
+    return array.reshape(shape, order="F" if match["fortran"] == b"True" else "C").astype(dtype.newbyteorder("="))
 
 
 def _as_header(path: PathLike, text: np.ndarray) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def status(f: Any) -> None:
 
 def grid_density(f: Any) -> None:
     lengths = _axis_lengths(f)
-    require(f.log_values.shape[len(f.batch) :] == lengths, f"its values do not fill a grid of {lengths}")
+    require(np.shape(f.log_values)[len(f.batch) :] == lengths, f"its values do not fill a grid of {lengths}")
     if f.source is not None:
         kept = tuple(f.source.axes[j].shape[-1] for j in f.source.kept)
         require(kept == lengths, "its source is on another grid")

@@ -150,6 +150,6 @@ def member(tree: Any, batch: Batch) -> Any:
         array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         if 0 in batch:
             return np.broadcast_to(np.zeros((), array.dtype), array.shape[len(batch) :])
-        return array[(*[0] * len(batch), ...)]
+        return np.asarray(array[(0,) * len(batch)])
 
     return jax.tree.map(first, tree)

@@ -26,7 +26,7 @@ def pack(structure: Structure) -> dict[str, Any]:
     expansions = [expansion for _, _, expansion in structure.expansions()]
     numbers = {id(basis): basis for expansion in expansions for basis in expansion.bases}
     number_of = {key: structure.bases[basis] for key, basis in numbers.items()}
-    columns = {
+    columns: dict[str, Any] = {
         "sizes": [[[len(e.variables), *e.indices.positions.shape] for e in expansions]],
         "variables": [e.variables for e in expansions],
         "basis_numbers": [[number_of[id(basis)] for basis in e.bases] for e in expansions],
@@ -50,7 +50,7 @@ def unpack(f: Any) -> Structure:
     as_count(1 if f.nodes is None else f.nodes, "nodes", 1, _MOST_NODES)
     require(not f.multipliers or (len(f.multipliers) >= dim and min(f.multipliers) > 0), "its multipliers are wrong")
 
-    if f.sizes.max() > MAX_TERMS or f.sizes[:, 1].sum(dtype=np.int64) > MAX_TERMS:
+    if f.sizes.max() > MAX_TERMS or np.maximum(f.sizes[:, 1], f.sizes[:, 0] // 4).sum(dtype=np.int64) > MAX_TERMS:
         raise TooManyTermsError
     require(f.sizes.min() >= 0 and f.sizes[:, ::2].min() >= 1, "its sizes are too small")
     counts, terms, widths = f.sizes.astype(np.int64).T

@@ -52,9 +52,9 @@ def build_monge(f: Any) -> MongeFit:
         for moments in (state.first_moments, state.second_moments):
             agree = len(moments) == len(leaves) and all(map(_is_moment_of, moments, leaves))
             require(agree, "the optimiser's moments do not have the shapes of the map's coefficients")
-        moments = structure.unflatten(state.first_moments), structure.unflatten(state.second_moments)
+        first, second = (jax.tree.unflatten(structure, m) for m in (state.first_moments, state.second_moments))
         options["optimizer"] = _adam(state.rate)
-        state = optax.ScaleByAdamState(state.steps, *moments), optax.EmptyState()
+        state = optax.ScaleByAdamState(state.steps, first, second), optax.EmptyState()
     numbers = {name: value for name, value in options.items() if eqx.is_array(value)}
     others = {name: value for name, value in options.items() if name not in numbers and value is not None}
     results = {name: getattr(f, name) for name in _RESULTS}
@@ -88,6 +88,7 @@ def _adam(rate: float) -> Any:
     return optax.adam(rate, b1=0.9, b2=0.999, eps=1e-8)
 
 
+@jax.numpy_dtype_promotion("standard")  # optax raises a float to an integer power.
 def _adam_rate(optimizer: Any, state: Any, parameters: Any) -> float | None:
     """The learning rate, if the optimiser does exactly the operations of `_adam`."""
     if optimizer is None or type(state) is not tuple:

@@ -13,6 +13,9 @@ from tmjax.io.xml_format import BASIS_NAMESPACE, MAP_NAMESPACE, DescriptorError
 
 MAX_BYTES = 10_000_000
 
+_SCHEMA = str(Path(__file__).parent / "schema" / "descriptor.xsd")
+_MOST_EXPLAINED_BYTES = 500_000
+
 
 def parse(content: bytes | str) -> Any:
     """The root element of a valid descriptor, with the white space around every value removed."""
@@ -38,6 +41,12 @@ def parse(content: bytes | str) -> Any:
     with located(root):
         if root.tag != f"{{{MAP_NAMESPACE}}}trimap":
             raise ValueError(f'the root of a descriptor must be <trimap xmlns="{MAP_NAMESPACE}">.')
+    # libxml2 validates much faster than xmlschema, which is better at saying what is wrong.
+    validator = etree.XMLSchema(file=_SCHEMA)
+    if validator.validate(root):
+        return root
+    if len(content) > _MOST_EXPLAINED_BYTES:
+        raise DescriptorError(f"line {validator.error_log[0].line}: {validator.error_log[0].message}")
     for problem in _schema().iter_errors(root):
         with located(getattr(problem, "invalid_child", None) if _blames_child(problem) else problem.elem):
             raise ValueError(_reason(problem))
@@ -65,7 +74,7 @@ def located(element: Any, k: int | None = None) -> Iterator[None]:
 def _schema() -> Any:
     import xmlschema  # slow to import
 
-    return xmlschema.XMLSchema(str(Path(__file__).parent / "schema" / "descriptor.xsd"), allow="local")
+    return xmlschema.XMLSchema(_SCHEMA, allow="local")
 
 
 def _blames_child(problem: Any) -> bool:

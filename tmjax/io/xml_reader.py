@@ -1,6 +1,8 @@
 """Reading TransportMaps' XML descriptors."""
 
 import os
+from collections.abc import Callable
+from functools import cache
 from typing import IO, Any
 
 import jax.numpy as jnp
@@ -13,6 +15,10 @@ from tmjax.io.xml_format import DEFAULT_MULTIPLIER, INTEGRATED, ORTHOGONAL_BASES
 from tmjax.maps.triangular.map import TriangularMap
 from tmjax.maps.triangular.rectifiers import RECTIFIERS
 from tmjax.maps.triangular.structure import MAX_DIM, Component, Expansion, Structure, gather_components
+
+_MOST_SELECTORS = 400_000  # More than a file can hold, unless many components share a block.
+
+Listed = Callable[[Any, int], IndexSet]
 
 
 def load_xml(path: str | os.PathLike[str] | IO[Any]) -> TriangularMap:
@@ -37,7 +43,14 @@ def _structure(root: Any) -> Structure:
     with located(root):
         dim = as_count(int(root.get("dim")), "dim", 1, MAX_DIM)
         blocks = _blocks(root, kind, dim)
-        components = gather_components(_component(blocks[k], k) for k in reversed(range(dim)))
+        selectors = {block: block.xpath("count(.//@coord)") for block in set(blocks)}
+        if sum(map(selectors.__getitem__, blocks)) > _MOST_SELECTORS:
+            raise ValueError(
+                f"its components have more than {_MOST_SELECTORS:,} <maxord> and <spanbasis> entries between them, "
+                "which is the limit. Remove those that later ones override."
+            )
+        listed = cache(_listed)  # A list that many components share is read once.
+        components = gather_components(_component(blocks[k], k, listed) for k in reversed(range(dim)))
     if kind not in INTEGRATED:
         return Structure(components, None, monotone=kind == "monotlinspan")
     multipliers = tuple(int(block[1][0].get("integration_multiplier", DEFAULT_MULTIPLIER)) for block in blocks)
@@ -84,15 +97,15 @@ def _select(selector: str, d: int, noun: str) -> range:
     return picked
 
 
-def _component(block: Any, k: int) -> Component:
+def _component(block: Any, k: int, listed: Listed) -> Component:
     (selector,), (form,) = block
     with located(selector, k):
         variables = _select(selector.text, k, "variable")
         if not variables or variables[-1] != k:
             raise ValueError(f"the active variables must end with variable {k}, but {selector.text!r} does not.")
     if name(form) not in INTEGRATED:
-        return Component(_expansion(form, variables))
-    offset, slope = (_expansion(part[0], variables) for part in form)
+        return Component(_expansion(form, variables, listed))
+    offset, slope = (_expansion(part[0], variables, listed) for part in form)
     with located(form[0], k):
         if offset.indices.max_degrees()[-1]:
             raise ValueError(
@@ -101,19 +114,19 @@ def _component(block: Any, k: int) -> Component:
     return Component(offset, slope)
 
 
-def _expansion(span: Any, variables: range) -> Expansion:
+def _expansion(span: Any, variables: range, listed: Listed) -> Expansion:
     (terms, *choices), k, spantype = span, variables[-1], span.get("spantype")
     bases = [_basis(choice[0]) for choice in choices]
     with located(span, k):
         if (needed := "midxlist" if spantype == "midx" else "spanorder") != name(terms):
             raise ValueError(f'spantype="{spantype}" needs a <{needed}>, but has a <{name(terms)}>.')
         if spantype == "midx":
-            indices = _listed(terms, len(variables), k)
+            indices = listed(terms, len(variables))
         else:
             orders = [_order(entry.text, entry) for entry in terms]
-            limits = [orders[i] for i in _last_to_name(terms, len(variables), "position", k)]
+            limits = [orders[i] for i in _last_to_name(terms, len(variables), "position", k).tolist()]
             indices = IndexSet.limited(limits, max(limits) if spantype == "total" else None)
-        chosen = _last_to_name(choices, k + 1, "variable", k)[variables[0] :]
+        chosen = _last_to_name(choices, k + 1, "variable", k)[variables[0] :].tolist()
         return Expansion(tuple(variables), tuple(bases[i] for i in chosen), indices)
 
 
@@ -135,13 +148,13 @@ def _order(text: str, element: Any) -> int:
         return as_count(int(text), "an order", 0, MAX_DEGREE)
 
 
-def _listed(entries: Any, size: int, k: int) -> IndexSet:
+def _listed(entries: Any, size: int) -> IndexSet:
     lines: dict[tuple[int, ...], int] = {}
     for entry in entries:
         index = tuple(_order(text, entry) for text in entry.text.split(","))
-        with located(entry, k):
+        with located(entry):
             if len(index) != size:
-                raise ValueError(f"it has {len(index)} entries, but the component has {size} active variables.")
+                raise ValueError(f"it has {len(index)} entries, but a component has {size} active variables.")
             if index in lines:
                 raise ValueError(f"{index} is listed twice: here, and on line {lines[index]}.")
         lines[index] = entry.sourceline
