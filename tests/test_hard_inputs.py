@@ -49,7 +49,7 @@ def test_an_optimizers_state_keeps_its_dtype_and_compiles_once(x64, dtype, compi
         T = tm.Affine(np.zeros(1, dtype), np.ones(1, dtype))
         return tm.fit_density(T, target, gauss_hermite(1, 3), optimizer=optax.lbfgs(), standardize=False)
 
-    with jax.enable_x64(x64):
+    with jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):  # optax mixes dtypes.
         first = fit(np.array([1.0]))
         compilations.clear()
         second = fit(np.array([2.0]))
