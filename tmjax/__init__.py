@@ -15,6 +15,7 @@ from tmjax.fit.samples import fit_samples
 from tmjax.fit.status import Reason
 from tmjax.host import host_density
 from tmjax.inference import SamplingWarning, importance_sample, independence_metropolis, nuts
+from tmjax.io.files import load, save
 from tmjax.io.xml_format import DescriptorError
 from tmjax.io.xml_reader import load_xml
 from tmjax.io.xml_writer import save_xml
@@ -64,6 +65,7 @@ __all__ = [
     "host_density",
     "importance_sample",
     "independence_metropolis",
+    "load",
     "load_xml",
     "monge_gap",
     "nuts",
@@ -72,6 +74,7 @@ __all__ = [
     "pullback",
     "quadrature",
     "sample_loss",
+    "save",
     "save_xml",
     "sinkhorn_divergence",
     "triangular_map",

@@ -96,12 +96,14 @@ def _limited(limits: tuple[int, ...], total: int, mixed: bool) -> IndexSet:
     while allowed and (mixed or len(levels) == 1):
         level = levels[-1]
         last, used = level[:, :, 0].max(axis=1, initial=-1), level[:, :, 1].sum(axis=1)
-        firsts = [np.searchsorted(positions, last, side="right") for positions in allowed]
-        counts = [(len(allowed[i]) - first) * (used + i < total) for i, first in enumerate(firsts)]
-        if not (added := int(np.sum(counts))):
+        firsts, counts, before = [], [], count
+        for i, positions in enumerate(allowed):
+            firsts.append(np.searchsorted(positions, last, side="right"))
+            counts.append((len(positions) - firsts[i]) * (used + i < total))
+            if (count := count + int(counts[i].sum())) > MAX_TERMS:
+                raise TooManyTermsError
+        if count == before:
             break
-        if (count := count + added) > MAX_TERMS:
-            raise TooManyTermsError
         grown = []
         for i, (first, children) in enumerate(zip(firsts, counts)):
             parent = np.repeat(np.arange(len(level)), children)

@@ -22,6 +22,7 @@ from tmjax.core.warnings import ConvergenceWarning
 from tmjax.fit.clouds import Batches, Stream, as_batches, as_points_of
 from tmjax.fit.loop import Monitor, Monitoring, State, blank_history, run
 from tmjax.fit.monge_loss import Carry, Model, MongeLoss, Scores, Training, Validation
+from tmjax.fit.resume import resumed_state
 from tmjax.fit.solvers.optax import keyed_optimizer, like
 from tmjax.fit.status import Outcome, Reason, Status
 from tmjax.maps.base import Map
@@ -142,15 +143,15 @@ def fit_monge(
     done = earlier.total_steps if earlier else np.int32(0)
     keyed = keyed_optimizer(options["optimizer"], model.trained)
     task = Training(model, loss, source, target, held_out, key, done, np.int32(steps), keyed)
-    state = _begin(task, earlier.optimizer_state if earlier else None, steps)
+    state = _begin(task, resumed_state(earlier.optimizer_state, keyed.value, model.trained) if earlier else None, steps)
     streams = [cloud for cloud in clouds if isinstance(cloud, Stream)]
     kept = (
         None if checkpoint is None else Checkpoint(checkpoint, "fit_monge", (key, model, source, target, done, steps))
     )
     state = run(task, state, steps, monitor, _feeder(task, clouds) if streams else None, kept)
 
-    numbers, others = eqx.partition(options, eqx.is_array)
-    numbers, others = ({k: v for k, v in part.items() if jax.tree.leaves(v)} for part in (numbers, others))
+    numbers = {name: value for name, value in eqx.filter(options, eqx.is_array).items() if jax.tree.leaves(value)}
+    others = {name: value for name, value in options.items() if name not in numbers}
     fit = MongeFit(**_finish(task, state), numbers=numbers, options=Keyed(None, others))
     if not is_traced(fit.status):
         _raise_or_warn(fit, streams, loss.tol)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tmjax.core.archive import FORMAT
-from tmjax.io.fields import MAX_DEPTH, Kind, Numbers, is_array, is_key
+from tmjax.core.arrays import is_key
+from tmjax.io.fields import MAX_DEPTH, Kind, Numbers, is_array
 from tmjax.io.kinds import BY_CLASS, refusal
 from tmjax.maps.triangular.structure import Structure
 

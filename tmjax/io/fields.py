@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tmjax.core.arrays import is_key
 from tmjax.core.module import Module
 
 MAX_DEPTH = 200
@@ -121,10 +122,6 @@ def conforms(value: Any, expected: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def describe(value: Any) -> str:
