@@ -6,6 +6,7 @@ relative link works in both. The API reference is written from each namespace's 
 
 import inspect
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -49,8 +50,8 @@ PARTS = [
 # Members that only the package itself calls.
 PLUMBING = {
     *("also", "as_chains", "as_rows", "batch_shape", "bind", "check_folds", "check_single", "checked_log_prob"),
-    *("derivatives", "for_products", "for_slope", "forward_chunk", "from_normal", "given", "is_dense", "leading"),
-    *("listens", "may_fold", "prepare", "push_relaxed", "solve", "tell", "tobytes", "warn_unless_converged", "width"),
+    *("elapsed", "for_products", "for_slope", "forward_chunk", "from_normal", "is_dense", "listens", "may_fold"),
+    *("plan", "prepare", "push_relaxed", "solve", "tell", "tobytes", "warn_unless_converged", "width"),
 }
 
 
@@ -69,15 +70,17 @@ def entries() -> dict[str, list[str]]:
 
 
 def members(kind: type) -> list[str]:
-    """The documented methods and properties that a class itself defines."""
-    return [
+    """What to show under a class: its fields or codes, and the methods and properties that it adds or describes."""
+    inherited = {name for base in kind.__bases__ for name in dir(base)}
+    methods = [
         name
         for name, item in vars(kind).items()
         if (name == "__call__" or not name.startswith("_"))
         and name not in PLUMBING
         and (inspect.isfunction(item) or isinstance(item, property | classmethod))
-        and item.__doc__
+        and (item.__doc__ or name not in inherited)
     ]
+    return [*getattr(kind, "_fields", ()), *getattr(kind, "__members__", ()), *methods]
 
 
 def reference_page(page: str, paths: list[str]) -> str:
@@ -85,6 +88,8 @@ def reference_page(page: str, paths: list[str]) -> str:
     blocks = [f"# {TOPICS[page]}"] if page in TOPICS else [f"# tm.{page}", getattr(tm, page).__doc__]
     for path in paths:
         item = resolve_name(path)
+        if getattr(item, "__module__", None) == path:  # mkdocstrings would take it for the file of the same name.
+            path = f"{path}.{item.__name__}"
         blocks.append(f"::: {path}" + (f"\n    options:\n      members: {members(item)}" if _is_ours(item) else ""))
     return "\n\n".join(blocks) + "\n"
 
@@ -94,7 +99,7 @@ def main() -> None:
     source, readme = BUILD / "source", ROOT / "README.md"
     # The README's links give the order of the pages; a later mention, in its table, outranks an earlier one.
     rank = {path: i for i, path in enumerate(_linked(readme))}
-    pages = [readme, *sorted(sorted((ROOT / "docs").glob("*.md")), key=lambda page: rank.get(page, len(rank) * 2))]
+    pages = [readme, *sorted(sorted((ROOT / "docs").glob("*.md")), key=lambda page: rank.get(page, math.inf))]
     for path in {*pages, *(path for page in pages for path in _linked(page))}:
         copy = source / path.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +114,8 @@ def main() -> None:
     ]
     settings = (ROOT / "docs" / "site.yml").read_text(encoding="utf-8")
     (BUILD / "mkdocs.yml").write_text(f"{settings}nav: {json.dumps(navigation)}\n", encoding="utf-8")
-    subprocess.run([sys.executable, "-m", "zensical", "build", "--strict"], cwd=BUILD, check=True)
+    if subprocess.run([sys.executable, "-m", "zensical", "build", "--strict"], cwd=BUILD).returncode:
+        sys.exit("The manual has warnings: see above.")
     print(f"Open {BUILD / 'site' / 'index.html'}")
 
 

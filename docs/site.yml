@@ -20,10 +20,12 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
+            inherited_members: [__init__]
             line_length: 100
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -87,7 +87,7 @@ class SquaredEuclidean(Cost):
 
 
 class PNorm(Cost):
-    """The cost ``(sum of |x_i - y_i|^p)^(power / p)``, for p from 1 to infinity."""
+    """The cost ``(sum of |x_i - y_i|^p)^(power / p)``, for p from 1 to infinity: ``PNorm(p, power=1)``."""
 
     p: float = eqx.field(static=True, converter=float)
     power: float = eqx.field(static=True, converter=float, default=1.0)
