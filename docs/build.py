@@ -31,14 +31,11 @@ TOPICS = {
     "io": "Files",
     "other": "Other names",
 }
-# Classes that users meet as the bases or the fields of results, or in callbacks.
+# What users meet in results or callbacks, beyond the classes that functions return and the named tuples in those.
 PARTS = [
     "tmjax.fit.status.Outcome",
     "tmjax.fit.minimize.Minimum",
     "tmjax.fit.status.Status",
-    "tmjax.fit.minimize.History",
-    "tmjax.fit.solvers.base.Evaluations",
-    "tmjax.fit.monge.MongeHistory",
     "tmjax.fit.monge_loss.Scores",
     "tmjax.fit.loop.Monitor",
     "tmjax.fit.loop.Progress",
@@ -59,9 +56,12 @@ def entries() -> dict[str, list[str]]:
     """For each page of the reference, the dotted paths of what it describes: functions first, then classes."""
     exported = [f"tmjax.{name}" for name in tm.__all__ if name not in MODULES]
     returned = {f.__annotations__.get("return") for f in map(resolve_name, exported) if inspect.isfunction(f)}
-    results = {f"{kind.__module__}.{kind.__name__}" for kind in returned if _is_ours(kind)}
+    results = {kind for kind in [*returned, *map(resolve_name, PARTS)] if _is_ours(kind)}
+    fields = {field for kind in results for field in inspect.get_annotations(kind).values()}
+    results |= {field for field in fields if _is_ours(field) and issubclass(field, tuple)}
+    unexported = {f"{kind.__module__}.{kind.__name__}" for kind in results if kind.__name__ not in tm.__all__}
     pages: dict[str, list[str]] = {topic: [] for topic in TOPICS}
-    for path in [*exported, *sorted(path for path in results if path.split(".")[-1] not in tm.__all__), *PARTS]:
+    for path in [*exported, *sorted({*unexported, *PARTS})]:
         part = resolve_name(path).__module__.split(".")[1]
         if part not in MODULES:
             pages[part if part in TOPICS else "other"].append(path)
