@@ -9,6 +9,7 @@ import numpy as np
 import tmjax as tm
 from tmjax import gp
 from tmjax.fit.minimize import Minimum
+from tmjax.inference.draws import Draws
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format1"
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.npz") if ".expected" not in path.name)
@@ -19,8 +20,7 @@ CHEAP = {"fitting_loss": lambda a, b: ((a - b) ** 2).mean(), "strength": 0}  # n
 
 def train(T, **options):
     """Three steps on whole clouds, so that the result does not depend on JAX's random numbers."""
-    with jax.numpy_dtype_promotion("standard"):  # optax needs it.
-        return tm.fit_monge(jax.random.key(0), T, SOURCE, TARGET, steps=3, **options)
+    return tm.fit_monge(jax.random.key(0), T, SOURCE, TARGET, steps=3, **options)
 
 
 def points(dim):
@@ -48,6 +48,8 @@ def outputs(obj):
             parts += [obj.map, obj.to_reference]
         if isinstance(obj, gp.HyperparameterFit):
             parts += [obj.parameters["noise"], obj.posterior.mean(gp.process("f", obj.parameters["kernel"])([0.3]))]
+    elif isinstance(obj, Draws):
+        parts = [obj.mean, obj.reliable, list(obj.variables), jax.tree.leaves(obj)]
     elif isinstance(obj, tm.quadrature.Rule):
         parts = [obj.nodes, obj.weights, obj.standard]
     elif isinstance(obj, tm.grid.GridDensity):

@@ -31,6 +31,7 @@ from tmjax import gp
 from tmjax.basis import Basis, Hermite
 from tmjax.core.archive import read_archive, write_archive
 from tmjax.fit.minimize import Minimum
+from tmjax.inference.draws import Draws
 from tmjax.io.kinds import BY_CLASS, BY_NAME, KINDS, REFUSED
 from tmjax.ot.costs import PNorm
 
@@ -90,7 +91,7 @@ def test_every_class_is_in_the_table_or_refused():
     names = [module.name for module in pkgutil.walk_packages(tm.__path__, "tmjax.") if ".plot" not in module.name]
     modules = [importlib.import_module(name) for name in names if not name.endswith("__main__")]
     classes = {c for m in modules for c in vars(m).values() if isinstance(c, type) and c.__module__ == m.__name__}
-    roots = (tm.Map, tm.Distribution, Minimum, tm.MongeFit, tm.quadrature.Rule, gp.Kernel, Basis)
+    roots = (tm.Map, tm.Distribution, Minimum, Draws, tm.MongeFit, tm.quadrature.Rule, gp.Kernel, Basis)
     results = {c for c in classes if issubclass(c, roots) or c.__name__.endswith("Fit")}
     concrete = {c for c in results if not (getattr(c, "__abstractmethods__", 0) or getattr(c, "__abstractvars__", 0))}
     assert {tm.Affine, tm.FunctionMap, tm.Fit, gp.Gaussian} < concrete
@@ -113,9 +114,9 @@ def test_classes_that_are_saved_by_hand_have_no_new_attribute():
 def test_status_codes_keep_their_meaning():
     names = (
         "RUNNING CONVERGED FINISHED MAX_STEPS STALLED NOT_FINITE STEP_TOL LOSS_TOL TIME_LIMIT CALLBACK DIVERGED "
-        "BAD_BATCH NO_DATA INTERRUPTED OVERFITTED ACCURATE VALIDATED BUDGET"
+        "BAD_BATCH NO_DATA INTERRUPTED OVERFITTED ACCURATE VALIDATED BUDGET MISSED_MASS"
     )
-    assert [tm.Reason[name] for name in names.split()] == list(range(-1, 17))
+    assert [tm.Reason[name] for name in names.split()] == list(range(-1, 18))
 
 
 def test_a_field_added_later_takes_its_default(path, monkeypatch):

@@ -12,7 +12,7 @@ from jax import Array
 
 from tmjax.core.arrays import check_finite, is_traced
 from tmjax.gp.kernels import Kernel
-from tmjax.gp.points import Points, as_numbers, coincide, layout
+from tmjax.gp.points import Points, as_numbers, coincide, is_float, layout
 
 _MOST_UNROLLED = 8  # A sum over so few coordinates, written out, fuses with the rest of the formula.
 
@@ -50,6 +50,8 @@ def _sum_coordinates(formula: Callable[..., Array], a: Points, b: Points, *hyper
     terms, start = [], 0
     for u, v in zip(jax.tree.leaves(a), jax.tree.leaves(b)):
         u, v = (w.astype(int) if w.dtype == bool else w for w in (u, v))
+        if is_float(u) != is_float(v):
+            u, v = (w.astype((u if is_float(u) else v).dtype) for w in (u, v))
         if u.size > _MOST_UNROLLED:
             terms.append(formula(u, v, *(h[start : start + u.size] if h.ndim else h for h in hyperparameters)).sum())
         else:

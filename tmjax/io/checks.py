@@ -56,6 +56,12 @@ def neural(f: Any) -> None:
     require(joined and widths[0] == widths[-1], "the shapes of its layers do not join up")
 
 
+def draws(f: Any) -> None:
+    leading = f.samples.shape[:-1]
+    matched = all(is_array(value) and value.shape[: len(leading)] == leading for value in f.values)
+    require(matched and len(f.names) == len(f.values), "it does not have one array of draws for each name")
+
+
 def capped(f: Any) -> None:
     require(f.cap > 0, f"its cap is {f.cap}")
 

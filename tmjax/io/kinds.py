@@ -32,6 +32,9 @@ from tmjax.gp.posterior import Posterior
 from tmjax.gp.processes import Coefficient, Process, Summand, Varying
 from tmjax.gp.vectors import Term, Vector
 from tmjax.grid.densities import GridDensity, _Source
+from tmjax.inference.hamiltonian import NutsChains
+from tmjax.inference.importance import WeightedDraws
+from tmjax.inference.metropolis import MetropolisChains
 from tmjax.io import checks, structures, training
 from tmjax.io.checks import same_dim
 from tmjax.io.fields import Kind, Numbers
@@ -76,6 +79,21 @@ _MONGE = {
     **dict.fromkeys(["strength", "epsilon", "gap_epsilon", "tol"], object),
     "batch_size": int,
     "fitting_loss": Unsaved | None,
+}
+_DRAWS = {"reliable": Numbers(dtype=jnp.bool), "names": tuple[str, ...], "values": tuple}
+_WEIGHTED = (
+    _DRAWS
+    | {"samples": Numbers("n dim"), "weights": Numbers("n"), "log_weights": Numbers("n")}
+    | dict.fromkeys(["ess", "log_evidence", "log_evidence_error", "pareto_k"], NUMBER)
+)
+_CHAINS = (
+    _DRAWS | {"samples": Numbers("chains n dim")} | dict.fromkeys(["log_density", "acceptance"], Numbers("chains n"))
+)
+_NUTS = {
+    "diverging": Numbers("chains n", dtype=jnp.bool),
+    "steps": Numbers("chains n", dtype=jnp.integer),
+    "energy": Numbers("chains n"),
+    "step_size": Numbers("chains"),
 }
 _PAIR = {"first": Kernel, "second": Kernel}
 _LATENT = {"kernel": Kernel, "points": object, "name": str, "directions": tuple[tuple[str | int | None, ...], ...]}
@@ -133,6 +151,10 @@ KINDS = [
     Kind("history", History, {"loss": Numbers("rows"), "gradient_norm": Numbers("rows")}),
     Kind("minimum", Minimum, MINIMUM),
     Kind("fit", Fit, FIT, same_dim("map", "reference")),
+    # Draws
+    Kind("weighted_draws", WeightedDraws, _WEIGHTED, checks.draws),
+    Kind("metropolis_chains", MetropolisChains, _CHAINS | {"pareto_k": NUMBER}, checks.draws),
+    Kind("nuts_chains", NutsChains, _CHAINS | _NUTS, checks.draws),
     # Monge fits
     Kind("monge_fit", MongeFit, _MONGE, training.check_monge, take=training.take_monge, build=training.build_monge),
     Kind("monge_history", MongeHistory, {"training": Scores, "validation": Scores | None}),
