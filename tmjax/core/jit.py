@@ -7,12 +7,17 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from tmjax.core.devices import on_any_mesh
+from tmjax.core.devices import on_any_mesh, on_cpu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Where XLA still has its older CPU code generator, that compiles the many small kernels of a fit in half the time.
-_FAST_COMPILATION = {"xla_cpu_use_fusion_emitters": False}
+_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+# With loops in CUDA graphs, the GPU tests their conditions itself. Otherwise the host does, at every turn.
+_GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,
+}
 
 with jax.ensure_compile_time_eval():
     _EAGER = get_opaque_trace_state()
@@ -24,19 +29,26 @@ def is_eager() -> bool:
 
 
 @cache
-def _options() -> dict[str, Any]:
+def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     try:
-        jax.jit(lambda: None, compiler_options=_FAST_COMPILATION).lower().compile()
+        jax.jit(lambda: None, compiler_options=dict(options)).lower().compile()
     except jax.errors.JaxRuntimeError:
         return {}
-    return _FAST_COMPILATION
+    return dict(options)
 
 
-def jit(function: Function, static: Sequence[int] = ()) -> Function:
-    """Compile a function of positional arguments. Compiler options are allowed only outside any transformation."""
+def _options(long: bool) -> dict[str, Any]:
+    return _accepted(tuple((_GPU_OPTIONS if not on_cpu() else {} if long else _CPU_OPTIONS).items()))
+
+
+def jit(function: Function, static: Sequence[int] = (), long: bool = False) -> Function:
+    """Compile a function of positional arguments. Compiler options are allowed only outside any transformation.
+
+    A `long` function runs for so long that faster code is worth a slower compilation.
+    """
     function = on_any_mesh(function)
     nested = jax.jit(function, static_argnums=static)
-    outermost = cache(lambda: jax.jit(function, static_argnums=static, compiler_options=_options()))
+    outermost = cache(lambda: jax.jit(function, static_argnums=static, compiler_options=_options(long)))
 
     @wraps(function)
     def compiled(*args: Any) -> Any:

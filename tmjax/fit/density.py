@@ -94,7 +94,7 @@ def fit_density(
     if not callable(rule):
         checked = fit, target, nodes, penalties
         fit = replace(fit, status=vet(*(checked if is_eager() else jax.lax.stop_gradient(checked))))
-    fit.warn_unless_converged("fit_density", 2, "Check too that the target has a finite integral.")
+    fit.warn_unless_converged("fit_density", 3, "Check too that the target has a finite integral.")
     return fit
 
 

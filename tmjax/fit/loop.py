@@ -135,7 +135,7 @@ def _advance(task: Task, state: State, until: Any) -> State:
 
 
 advance = jit(member_by_member(_advance))
-_advance_at_length = jax.jit(_advance)
+_advance_at_length = jit(_advance, long=True)
 
 
 Feed = Callable[[int, int], tuple[Task, int]]

@@ -83,7 +83,7 @@ def fit_samples(
     fit = solve(problem, settings, may_profile=isinstance(reference, StandardNormal))
     if isinstance(points, Streamed):
         jax.block_until_ready(fit)
-    fit.warn_unless_converged("fit_samples", 2, _SUSPECTS)
+    fit.warn_unless_converged("fit_samples", 3, _SUSPECTS)
     return fit
 
 

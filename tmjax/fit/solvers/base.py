@@ -58,6 +58,8 @@ class Solver(Module):
     uses_hessian: ClassVar[bool] = False
     patience: ClassVar[int] = 2**31 - 1
     """How many steps without any progress mean that it has stalled."""
+    cost_of_failure: ClassVar[int] = 1
+    """How many of those a step counts for if it does not move at all."""
 
     @abc.abstractmethod
     def start(self, loss: Loss, parameters: Array) -> Any:

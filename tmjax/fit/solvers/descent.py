@@ -25,6 +25,7 @@ class Descent(Solver):
 
     curvature: float = eqx.field(static=True, default=0.9)
     patience: ClassVar[int] = 20
+    cost_of_failure: ClassVar[int] = 7
     knows_length: ClassVar[bool] = True
 
     def blank(self, parameters: Array) -> Any:

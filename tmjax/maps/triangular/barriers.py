@@ -24,7 +24,9 @@ def keep_sign(plan: Plan, values: Values, start: Array, slack: Array) -> tuple[A
     past = jnp.where(beyond, values.signed - edge, 0) / jnp.where(beyond, edge, 1)
     power, floor = (2, plan.integral.floor) if plan.integral and plan.is_monotone else (1, 0.0)
     log_slope = jnp.log(floor + (1 - floor) * (signed**2 if power == 2 else jnp.abs(signed)))
-    relaxed = log_slope + power * past * (1 - past / 2)
+    at_edge = (1 - floor) * edge**2
+    steepness = power * at_edge / (floor + at_edge) if floor else power  # Any other would leave a kink to stall in.
+    relaxed = log_slope + steepness * past * (1 - past / 2)
     return relaxed, jnp.where(beyond, relaxed - values.log_slope, 0)
 
 
