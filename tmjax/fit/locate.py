@@ -55,27 +55,31 @@ class _State(NamedTuple):
     steps: Array
 
 
-def locate(energy: Energy, dim: int, dtype: Any, dense: bool) -> Affine:
-    """An affine map from white noise to the bulk of a target; the identity if the target is not finite there."""
+def locate(energy: Energy, dim: int, dtype: Any, dense: bool, *, precise: bool = False) -> Affine:
+    """An affine map from white noise to the bulk of a target; the identity if none is found where it is finite.
+
+    `precise` takes more nodes and steps, for a caller that cannot correct the result in every direction.
+    """
     dense = dense and dim <= _MOST_FOR_HESSIAN
-    frame, lost = _descend(energy, np.zeros(dim, dtype), np.ones(dim, dtype), np.True_, dense)
+    frame, lost = _descend(energy, np.zeros(dim, dtype), np.ones(dim, dtype), np.True_, dense, precise)
     if dim <= _MOST_FOR_HESSIAN and (is_traced(lost) or lost):
-        again = _descend(energy, *_mode(energy, lost, dim, np.dtype(dtype)), lost, dense)[0]
+        again = _descend(energy, *mode_of(energy, lost, dim, np.dtype(dtype)), lost, dense, precise)[0]
         frame = select(lost & (again.divergence < frame.divergence), again, frame)
     return Affine(frame.shift, frame.factor, lower=True)
 
 
 @jit_static(2, 3)
-def _mode(energy: Energy, wanted: Array, dim: int, dtype: Any) -> tuple[Array, Array]:
+def mode_of(energy: Energy, wanted: Array, dim: int, dtype: Any) -> tuple[Array, Array]:
+    """`find_mode` from the origin, compiled."""
     return find_mode(energy, jnp.zeros(dim, dtype), wanted)
 
 
-@jit_static(4)
-def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool) -> tuple[_Frame, Array]:
+@jit_static(4, 5)
+def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, precise: bool) -> tuple[_Frame, Array]:
     """The best Gaussian found from this start, and whether that is still far from stationary."""
     dim = len(shift)
     full = dim <= _MOST_FOR_HESSIAN
-    nodes = jnp.asarray(_nodes(dim, full), shift.dtype)
+    nodes = jnp.asarray(_nodes(dim, full, precise), shift.dtype)
     times = matmul if dense else jnp.multiply
 
     def measure(shift: Array, factor: Array) -> _Frame:
@@ -103,18 +107,18 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool) -
         return _State(frame, trial, damping, distance, s.steps + 1)
 
     def unfinished(s: _State) -> Array:
-        return wanted & (s.distance > _CLOSE) & (s.damping > 0.01) & (s.steps < _MOST_STEPS)
+        return wanted & (s.distance > (_CLOSE / 10 if precise else _CLOSE)) & (s.damping > 0.01) & (s.steps < _MOST_STEPS)
 
     zeros, far = jnp.zeros_like(shift), jnp.full((), jnp.inf, shift.dtype)
     start = shift, jnp.diag(scale) if dense else scale
     frame = _Frame(*start, far, zeros, jnp.diag(zeros) if full else zeros)
     end = jax.lax.while_loop(unfinished, improve, _State(frame, start, jnp.ones_like(far), far, jnp.int32(0)))
-    return end.frame, ~(end.distance < _LOST)
+    return end.frame, ~((end.distance < _LOST) & jnp.isfinite(end.frame.divergence))
 
 
-def _nodes(dim: int, full: bool) -> np.ndarray:
+def _nodes(dim: int, full: bool, precise: bool) -> np.ndarray:
     """Fixed points with mean 0 and unit covariance. Unlike a Gauss rule's, none is heavy enough to rule an average."""
-    half = np.random.default_rng(0).normal(size=(64 + 2 * dim * full, dim)).clip(-2.5, 2.5)
+    half = np.random.default_rng(0).normal(size=((64 + 2 * dim * full) * (16 if precise else 1), dim)).clip(-2.5, 2.5)
     half = np.linalg.qr(half)[0] * len(half) ** 0.5 if full else half / np.sqrt((half**2).mean(axis=0))
     return np.concatenate([half, -half])
 

@@ -5,6 +5,7 @@ search tries steps of all sizes at once, and a run of full Newton steps may leav
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +18,19 @@ _ROUNDS = 4
 _NEWTON_STEPS = 4
 _SCOUTS = 8
 _ZOOMS = 24
+_RAYS = 64
 _LADDER = np.concatenate([[0], *(sign * 3.0 ** np.arange(-28, 29) for sign in (1, -1))])
 
 
 def find_mode(energy: Callable[[Array], Array], start: Array, wanted: Array) -> tuple[Array, Array]:
     """A minimum of an energy of chunks, and its width along each axis. It does no work unless `wanted`."""
     dim = len(start)
+    start = finite_start(energy, start, wanted)
 
     @jax.jit
     def descend(x: Array, direction: Array) -> tuple[Array, Array]:
         def zoom(_: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            points = (
-                best[0][None] + _LADDER.astype(x.dtype)[:, None] * jnp.nan_to_num(direction, posinf=0, neginf=0)[None]
-            )
-            return _lowest(points, energy)
+            return line_minimum(energy, best[0], direction)
 
         return jax.lax.fori_loop(0, _ZOOMS, zoom, (x, jnp.zeros((), x.dtype)))
 
@@ -59,6 +59,29 @@ def find_mode(energy: Callable[[Array], Array], start: Array, wanted: Array) -> 
     mode = modes[values.argmin()]
     widths = newton(mode)[1]
     return mode, jnp.where(jnp.isfinite(widths) & (widths > 0), widths, 1)
+
+
+def line_minimum(energy: Callable[[Array], Array], x: Array, direction: Array) -> tuple[Array, Array]:
+    """The lowest of some points on a line, at distances of all sizes, and its energy. Ties go to x."""
+    finite = jnp.nan_to_num(direction, posinf=0, neginf=0)
+    return _lowest(x[None] + _LADDER.astype(x.dtype)[:, None] * finite[None], energy)
+
+
+def finite_start(energy: Callable[[Array], Array], start: Array, wanted: Any) -> Array:
+    """`start` if the energy is finite there; or else the first such point found along diagonals and other rays."""
+    rng, dim = np.random.default_rng(0), len(start)
+    signs, spread = rng.choice([-1.0, 1.0], (_RAYS, dim)), rng.normal(size=(_RAYS, dim))
+    rising = np.arange(1.0, dim + 1)[None]  # for a support of ordered coordinates
+    rays = [np.zeros((1, dim)), np.ones((1, dim)), rising, signs, np.abs(spread), spread * 10 ** (2 * spread[::-1])]
+    directions = jnp.asarray(np.concatenate(rays), start.dtype)
+
+    def look(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        return *line_minimum(energy, start, directions[state[2]]), state[2] + 1
+
+    def lost(state: tuple[Array, ...]) -> Array:
+        return wanted & jnp.isinf(state[1]) & (state[2] < len(directions))
+
+    return jax.lax.while_loop(lost, look, (start, jnp.full((), jnp.inf, start.dtype), jnp.int32(0)))[0]
 
 
 def _lowest(points: Array, energy: Callable[[Array], Array]) -> tuple[Array, Array]:

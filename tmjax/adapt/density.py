@@ -1,0 +1,130 @@
+"""A map to a density that chooses its own terms."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from tmjax.adapt.density_model import CHUNK, Model, Points
+from tmjax.adapt.density_regression import choose_terms, fit_model
+from tmjax.adapt.density_rounds import (
+    AdaptiveFit,
+    Arrays,
+    Record,
+    Search,
+    as_seed,
+    has_stalled,
+    require_eager,
+    run_rounds,
+    wide_points,
+)
+from tmjax.core.archive import PathLike
+from tmjax.core.arrays import as_count, common_dtype
+from tmjax.distributions import LogDensity, trace_density
+from tmjax.fit.density import _explain_start
+from tmjax.fit.locate import Energy, locate
+from tmjax.fit.standardize import Standardized
+
+MAX_DIM = 64
+
+_FRESH_POINTS = 32 * CHUNK
+_FEWEST_NODES = 8 * CHUNK
+_MOST_NUMBERS = 2**25  # in the matrix of derivatives, unless that leaves too few nodes
+_NODES_PER_PARAMETER = 8
+_PATIENCE = 6
+
+
+def adapt_density(
+    key: Array,
+    log_density: LogDensity,
+    dim: int,
+    *,
+    tol: float | None = None,
+    max_terms: int = 500,
+    max_degree: int = 10,
+    checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+    time_limit: float | None = None,
+) -> AdaptiveFit:
+    """Fit a triangular map from the standard normal to a target, adding terms until it is accurate.
+
+    It starts from the best Gaussian. Each round adds the terms that promise most, keeping every component's set
+    downward-closed, and fits them all on new nodes, whose number grows with the terms. The status is `ACCURATE` once
+    the variance diagnostic on other points is within `tol`, and `BUDGET` if the terms run out or no longer help.
+
+    Args:
+        key: for the nodes.
+        log_density: the target's unnormalised log-density, for one point ``(dim,)``.
+        dim: the dimension, at most 64. Beyond that, use `fit_lazy`.
+        tol: the diagnostic to reach, which is near the KL divergence. The default is ``0.001 * dim``.
+        max_terms: the most terms to add to those of the Gaussian.
+        max_degree: the highest degree in any one variable.
+        checkpoint: a file that keeps the rounds done. The same call goes on from it, to the same result.
+        progress: whether to draw a progress bar. By default one appears once the rounds have taken 3 seconds.
+        time_limit: the seconds after which no round is begun.
+
+    Raises:
+        Interrupted: on Ctrl-C, with the best fit so far.
+    """
+    require_eager("adapt_density", key)
+    if as_count(dim, "dim") > MAX_DIM:
+        raise ValueError(f"dim is {dim}, but the limit of adapt_density is {MAX_DIM}. Use fit_lazy, or a banded map.")
+    seed, dtype = as_seed(key), common_dtype(())
+    budget = as_count(max_terms, "max_terms", 0, 5000), as_count(max_degree, "max_degree", 1, 20)
+    search = _Growth(seed, trace_density(log_density, dim, dtype), int(dim), dtype, *budget)
+    problem = seed, dim, budget
+    tol = 0.001 * dim if tol is None else tol
+    return run_rounds(search, "adapt_density", problem, tol, checkpoint, progress, time_limit)
+
+
+class _Growth(Search):
+    advice = "Raise tol, max_terms or max_degree; put variables that set others' scales first; or use fit_lazy."
+
+    def __init__(self, seed: list[int], target: Any, dim: int, dtype: Any, max_terms: int, degree: int) -> None:
+        self.seed, self.target, self.dim, self.dtype = seed, target, dim, dtype
+        self.max_terms, self.degree = max_terms, degree
+        self.fresh = self.points(0, _FRESH_POINTS)
+
+    def points(self, number: int, n: int) -> Points:
+        z, weights = wide_points(np.random.default_rng([*self.seed, number]), n, self.dim)
+        return Points(z, weights, self.target, self.degree, self.dtype)
+
+    def measure(self, model: Model) -> Record:
+        pullback = self.fresh.pull(model, self.fresh.terms(model.components, model.degrees), relaxed=False)
+        record = Record.measure(pullback.log_density, self.fresh.z, self.fresh.weights)
+        return record._replace(coefficients=len(model.values))
+
+    def start(self) -> tuple[Arrays, Record]:
+        stage = locate(Energy(self.target, None), self.dim, self.dtype, True)
+        model = Model.of(stage)
+        if not np.isfinite((record := self.measure(model)).loss):
+            _explain_start(stage, self.target, self.fresh.z)
+        return model._asdict() | {"plenty": np.array(1)}, record
+
+    def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:
+        model, plenty = _model(state), int(state["plenty"])
+        if has_stalled(records, _PATIENCE):
+            return None
+        added = len(model.values) - 2 * self.dim
+        wanted = min(max(added // 2, self.dim, 4), self.max_terms - added)
+        least = _NODES_PER_PARAMETER * (model.size + wanted)
+        n = max(least, min(plenty * max(least, _FEWEST_NODES), _MOST_NUMBERS // (model.size + wanted + 4 * self.dim)))
+        points = self.points(len(records), n)
+        if len(records) > 1:
+            new = choose_terms(model, points, wanted, self.max_terms - added) if wanted else []
+            if not new and has_stalled(records, 1):
+                return None
+            model = model.with_terms(new)
+        fitted = fit_model(model, points)
+        record = self.measure(fitted.model)._replace(
+            nodes=len(points.z), gradient_norm=fitted.gradient_norm, evaluations=fitted.evaluations
+        )
+        overfitted = not record.diagnostic < 1.5 * fitted.diagnostic
+        return fitted.model._asdict() | {"plenty": np.array(min(plenty * (1 + overfitted), 16))}, record
+
+    def solution(self, state: Arrays) -> Standardized:
+        return _model(state).as_map(self.dtype)
+
+
+def _model(state: Arrays) -> Model:
+    return Model(*(state[name] for name in Model._fields))

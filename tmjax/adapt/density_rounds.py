@@ -1,0 +1,270 @@
+"""What the density fits that grow in rounds share: their points, their result, and the loop that may be resumed."""
+
+import abc
+import re
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import ndtr
+
+from tmjax.core.archive import PathLike
+from tmjax.core.arrays import check_key, check_non_negative, is_traced
+from tmjax.core.checkpoint import Checkpoint, Interrupted
+from tmjax.core.jit import is_eager
+from tmjax.core.tracing import Traced
+from tmjax.core.warnings import ConvergenceWarning
+from tmjax.distributions import StandardNormal
+from tmjax.fit.common import Fit
+from tmjax.fit.minimize import History
+from tmjax.fit.solvers.base import Evaluations
+from tmjax.fit.standardize import Standardized
+from tmjax.fit.status import Reason, Status
+
+_WIDE = 2.0
+_FARTHEST = 5.5  # One standard normal number in 26 million is larger.
+_BAR_DELAY_SECONDS = 3.0
+
+Arrays = dict[str, np.ndarray]
+
+
+class Rounds(NamedTuple):
+    """The diagnostic, the number of coefficients and the number of nodes, at the start and after each round."""
+
+    diagnostic: Array
+    coefficients: Array
+    nodes: Array
+
+
+class AdaptiveFit(Fit):
+    """The result of `adapt_density` or `fit_lazy`: the best map of any round. `steps` counts the rounds.
+
+    Attributes:
+        diagnostic: the variance diagnostic of `map`. Like `loss`, it is taken on points that no fit has used.
+        rounds: how the map grew.
+    """
+
+    diagnostic: Array
+    rounds: Rounds
+
+    def __repr__(self) -> str:
+        return f"Fit(diagnostic={self.diagnostic}, steps={self.steps}, status={self.status}, inner={self.inner})"
+
+
+class Record(NamedTuple):
+    """The account of a round. `error` is the standard error of the diagnostic."""
+
+    loss: float
+    diagnostic: float
+    error: float
+    coefficients: int = 0
+    nodes: int = 0
+    gradient_norm: float = np.nan
+    evaluations: int = 0
+
+    @classmethod
+    def measure(cls, log_pullback: np.ndarray, z: np.ndarray, weights: np.ndarray) -> "Record":
+        """The figures of a map whose pullback has these values at weighted points of the reference."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            log_reference = -(z.astype(float) ** 2).sum(axis=1) / 2
+            ratio = log_pullback - log_reference
+            halves = (ratio - weights @ ratio) ** 2 / 2
+            diagnostic = np.inf if weights @ ratio == -np.inf else weights @ halves
+            error = float(np.linalg.norm(weights * (halves - diagnostic)))
+            return cls(z.shape[1] / 2 - weights @ ratio, diagnostic, error)  # The reference's part of the loss is known.
+
+
+class Search(abc.ABC):
+    """A way to improve a map in rounds. A round depends only on its number and a state of NumPy arrays."""
+
+    advice: str
+    """What to do when the budget is spent."""
+    target: Any
+
+    @abc.abstractmethod
+    def start(self) -> tuple[Arrays, Record]:
+        """The first state."""
+
+    @abc.abstractmethod
+    def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:
+        """The state after one more round, or `None` if the budget allows none."""
+
+    @abc.abstractmethod
+    def solution(self, state: Arrays) -> Standardized:
+        """The map that a state stands for."""
+
+
+def require_eager(caller: str, *values: Any) -> None:
+    if not is_eager() or is_traced(values):
+        raise ValueError(
+            f"{caller} decides what to fit as it goes, so it cannot run under jit, vmap or grad. Call it eagerly once, "
+            "then pass its .map to fit_density, which can."
+        )
+
+
+def as_seed(key: Array) -> list[int]:
+    """The numbers in a key, from which NumPy draws nodes of any shape with nothing to compile."""
+    check_key(key)
+    return np.asarray(jax.random.key_data(key)).tolist()
+
+
+def wide_points(rng: np.random.Generator, n: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """At least `n` weighted Sobol points that stand for the standard normal, and visit its tails far more often.
+
+    A polynomial map errs most in the tails, where a few points rule the variance diagnostic. So about one coordinate
+    of each point is drawn twice as wide. No weight is more than 4 times the mean.
+    """
+    from scipy.stats import qmc  # slow to import
+
+    share, grid = min(0.5, 1 / dim), np.linspace(-_FARTHEST, _FARTHEST, 2001)
+    levels = (1 - share) * ndtr(grid) + share * ndtr(grid / _WIDE)
+    uniform = qmc.Sobol(dim, rng=rng).random_base2((n - 1).bit_length())
+    z = np.interp(levels[0] + uniform * (levels[-1] - levels[0]), levels, grid)
+    weights = 1 / (1 - share + share / _WIDE * np.exp(z**2 * (1 - _WIDE**-2) / 2)).prod(axis=1)
+    return z, weights / weights.sum()
+
+
+def has_stalled(records: list[Record], patience: int) -> bool:
+    """Whether the last `patience` rounds have gained less than a twentieth of the diagnostic."""
+    if len(scores := _scores(records)) <= patience:
+        return False
+    return not scores[-patience:].min() < scores[:-patience].min() - records[scores.argmin()].diagnostic / 10
+
+
+def _scores(records: list[Record]) -> np.ndarray:
+    """Two measures of the KL divergence, added. The loss shows what the diagnostic cannot: a part left uncovered."""
+    scores = np.array([record.loss + record.diagnostic + 2 * record.error for record in records])
+    return np.where(np.isfinite(scores), scores, np.inf)
+
+
+def run_rounds(
+    search: Search,
+    caller: str,
+    problem: Any,
+    tol: float,
+    checkpoint: PathLike | None,
+    progress: bool | None,
+    time_limit: float | None,
+) -> AdaptiveFit:
+    """Improve a map until its diagnostic is within `tol` by two standard errors, or the search can go no further."""
+    check_non_negative(tol, "tol")
+    check_non_negative(time_limit or 0, "time_limit")
+    deadline = time.perf_counter() + (np.inf if time_limit is None else time_limit)
+    store = Checkpoint(checkpoint, caller, (problem, checkpoint and _signature(search.target)))
+    done = _Done.unpack(saved) if (saved := store.read()) else _Done.first(*search.start())
+    reason, bar = Reason.RUNNING, Bar(progress, "round")
+    try:
+        while reason == Reason.RUNNING:
+            if store.due:
+                store.write(done.pack())
+            best = done.records[done.best_round]
+            bar.show(len(done.records) - 1, f"diagnostic {best.diagnostic:.3g}  coefficients {best.coefficients:.0f}")
+            if best.diagnostic + 2 * best.error <= tol:
+                reason = Reason.ACCURATE
+            elif time.perf_counter() >= deadline:
+                reason = Reason.TIME_LIMIT
+            elif (improved := search.improve(done.state, done.records)) is None:
+                reason = Reason.BUDGET
+            else:
+                done = done.then(*improved)
+    except KeyboardInterrupt:
+        raise Interrupted(done.result(search.solution, Reason.INTERRUPTED)) from None
+    finally:
+        bar.close()
+        store.write(done.pack())
+    fit = done.result(search.solution, reason)
+    if reason != Reason.ACCURATE:
+        figures = f"variance diagnostic {best.diagnostic:.2g} +- {best.error:.1g}, tol {tol:.2g}"
+        advice = search.advice if reason == Reason.BUDGET else "With checkpoint=, another call goes on from here."
+        warnings.warn(f"{caller}: {fit.status} ({figures}). {advice}", ConvergenceWarning, stacklevel=3)
+    return fit
+
+
+def _signature(target: Traced) -> Any:
+    """A target's numbers and operations, in a form that is the same in another process."""
+    return target.constants, re.sub(r"0x[0-9a-f]+", "", str(target.program.value[0]))
+
+
+class Bar:
+    """A progress bar of unknown length. If `wanted` is `None`, it appears 3 seconds after the first round's end."""
+
+    def __init__(self, wanted: bool | None, unit: str) -> None:
+        self.wanted, self.unit, self.due = wanted, unit, np.inf
+        self.bar: Any = None
+
+    def show(self, count: int, figures: str) -> None:
+        if self.wanted is None and count:  # The first round compiles.
+            self.due = min(self.due, time.perf_counter() + _BAR_DELAY_SECONDS)
+        if self.bar is None and (self.wanted or time.perf_counter() > self.due):
+            from tqdm import tqdm  # slow to import
+
+            self.bar = tqdm(unit=self.unit, initial=count)
+        if self.bar is not None:
+            self.bar.set_postfix_str(figures, refresh=False)
+            self.bar.update(count - self.bar.n)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class _Done(NamedTuple):
+    """The rounds so far. It is replaced whole, so that Ctrl-C never finds it half changed."""
+
+    state: Arrays
+    best: Arrays
+    records: list[Record]
+
+    @classmethod
+    def first(cls, state: Arrays, record: Record) -> "_Done":
+        return cls(state, state, [record])
+
+    @property
+    def best_round(self) -> int:
+        return int(_scores(self.records).argmin())
+
+    def then(self, state: Arrays, record: Record) -> "_Done":
+        longer = _Done(state, self.best, [*self.records, record])
+        return longer._replace(best=state) if longer.best_round == len(self.records) else longer
+
+    def pack(self) -> Arrays:
+        states = {f"{part}.{name}": a for part in ("state", "best") for name, a in getattr(self, part).items()}
+        return states | {"records": np.array(self.records, float)}
+
+    @classmethod
+    def unpack(cls, saved: Arrays) -> "_Done":
+        def part(prefix: str) -> Arrays:
+            return {name.removeprefix(prefix): a for name, a in saved.items() if name.startswith(prefix)}
+
+        return cls(part("state."), part("best."), [Record(*row) for row in saved["records"]])
+
+    def result(self, solution: Callable[[Arrays], Standardized], reason: Reason) -> AdaptiveFit:
+        T = solution(self.best)
+        dtype, best = jax.tree.leaves(T.inner)[0].dtype, self.records[self.best_round]
+        table: Any = Record(*np.array(self.records, float).T)
+
+        def real(value: Any) -> Array:
+            return jnp.asarray(np.asarray(value, dtype))
+
+        def count(value: Any) -> Array:
+            return jnp.asarray(np.asarray(value, np.int32))
+
+        calls = count(table.evaluations.sum())
+        return AdaptiveFit(
+            loss=real(best.loss),
+            status=Status(count(reason)),
+            steps=count(len(self.records) - 1),
+            evaluations=Evaluations(calls, calls, count(0)),
+            history=History(real(table.loss), real(table.gradient_norm)),
+            map=T,
+            inner=T.inner,
+            reference=StandardNormal(T.dim),
+            to_reference=False,
+            diagnostic=real(best.diagnostic),
+            rounds=Rounds(real(table.diagnostic), count(table.coefficients), count(table.nodes)),
+        )

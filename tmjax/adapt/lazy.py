@@ -1,0 +1,259 @@
+"""Deep lazy maps: fit a small map in the directions where the target is least like the reference, and repeat.
+
+The method is that of Brennan, Bigoni, Zahm, Spantini and Marzouk (2020).
+"""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.adapt.density_rounds import (
+    AdaptiveFit,
+    Arrays,
+    Record,
+    Search,
+    as_seed,
+    has_stalled,
+    require_eager,
+    run_rounds,
+    wide_points,
+)
+from tmjax.adapt.laplace import approximate
+from tmjax.adapt.lazy_directions import choose_directions
+from tmjax.core.algebra import dot, matmul
+from tmjax.core.archive import PathLike
+from tmjax.core.arrays import as_count, cast, common_dtype
+from tmjax.core.chunks import map_chunks
+from tmjax.core.jit import jit
+from tmjax.core.module import Module
+from tmjax.distributions import Distribution, LogDensity, StandardNormal, trace_density
+from tmjax.fit.density import _explain_start
+from tmjax.fit.locate import Energy, locate
+from tmjax.fit.losses import pullback_loss
+from tmjax.fit.minimize import Objective, Settings, minimize
+from tmjax.fit.standardize import Standardized
+from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map, check_map
+from tmjax.maps.lazy import DeepLazyMap, LazyMap
+from tmjax.maps.triangular.build import triangular_map
+from tmjax.maps.triangular.map import TriangularMap
+
+MAX_DIM = 5000
+
+_MOST_COEFFICIENTS = 5000
+_MOST_FOR_VARIATIONAL = 300
+_NODES_PER_COEFFICIENT = 16
+_FEWEST_NODES = 4096
+_PATIENCE = 4
+
+
+def fit_lazy(
+    key: Array,
+    log_density: LogDensity,
+    dim: int,
+    *,
+    rank: int = 4,
+    degree: int = 3,
+    tol: float = 0.05,
+    max_layers: int = 30,
+    start: Map | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+    time_limit: float | None = None,
+) -> AdaptiveFit:
+    """Fit a map from the standard normal to a target of high dimension, by layers that each act in a few directions.
+
+    Let g be the gradient of the log-ratio of the target's pullback to the reference. Each round takes the leading
+    eigenvectors of E[g g^T], fits a triangular map in their span, and pulls the target back through it. The status is
+    `ACCURATE` once the variance diagnostic on other points is within `tol`, and `BUDGET` if the layers run out or no
+    longer help. The result's `inner` is a `DeepLazyMap`.
+
+    Args:
+        key: for the nodes.
+        log_density: the target's unnormalised log-density, for one point ``(dim,)``.
+        dim: the dimension.
+        rank: the number of directions in a layer, if `dim` has so many.
+        degree: the total degree of a layer's triangular map.
+        tol: the diagnostic to reach, which is near the KL divergence.
+        max_layers: the most layers.
+        start: a fixed map to apply after the layers. The default is the best Gaussian: by variational inference up
+            to 300 dimensions, and by `laplace` beyond.
+        checkpoint: a file that keeps the layers done. The same call goes on from it, to the same result.
+        progress: whether to draw a progress bar. By default one appears once the rounds have taken 3 seconds.
+        time_limit: the seconds after which no round is begun.
+
+    Raises:
+        Interrupted: on Ctrl-C, with the best fit so far.
+    """
+    require_eager("fit_lazy", key, start)
+    seed, dim = as_seed(key), as_count(dim, "dim", 1, MAX_DIM)
+    rank, degree = min(as_count(rank, "rank"), dim), as_count(degree, "degree")
+    if (size := math.comb(rank + degree + 1, rank) - 1) > _MOST_COEFFICIENTS:
+        raise ValueError(
+            f"A layer of rank {rank} and degree {degree} has {size:,} coefficients, but the limit is "
+            f"{_MOST_COEFFICIENTS:,}. Lower the rank or the degree: more layers make up for both."
+        )
+    if start is not None:
+        check_map(start, "start")
+        if start.dim != dim:
+            raise ValueError(f"start has dimension {start.dim}, but dim={dim}.")
+    dtype, max_layers = common_dtype(start), as_count(max_layers, "max_layers", 1, 1000)
+    target = trace_density(log_density, dim, dtype)
+    search = _Layering(seed, target, (max_layers, dim, rank), degree, cast(start, dtype), dtype)
+    problem = seed, dim, rank, degree, max_layers, start
+    return run_rounds(search, "fit_lazy", problem, tol, checkpoint, progress, time_limit)
+
+
+class _Pulled(Distribution):
+    """The target, pulled back through a stage and the first `count` layers. The count is data, so it compiles once."""
+
+    target: Any
+    stage: Map
+    stack: LazyMap
+    count: Array
+
+    @property
+    def dim(self) -> int:
+        return self.stage.dim
+
+    def draw(self, key: Array, n: int, dtype: Any) -> tuple[Array, Array]:
+        raise self._lacks("sampler")
+
+    def value_and_gradient(self, z: Array) -> tuple[Array, Array]:
+        """Reverse mode by hand, since a loop of unknown length has none, and a longer one would waste most of its work."""
+
+        def layer(i: Array) -> LazyMap:
+            return jax.tree.map(lambda leaf: leaf[i], self.stack)
+
+        def forward(done: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            (x, total, inputs), this = state, layer(i := self.count - 1 - done)
+            along = matmul(x, this.directions)
+            moved, log_det = this.inner.push(along)
+            return x + matmul(moved - along, this.directions.T), total + log_det, inputs.at[i].set(along)
+
+        def backward(i: Array, gradient: Array) -> Array:
+            this = layer(i)
+            along = matmul(gradient, this.directions)
+            (pulled,) = jax.vjp(this.inner.push, inputs[i])[1]((along, jnp.ones_like(total)))
+            return gradient + matmul(pulled - along, this.directions.T)
+
+        blank = jnp.zeros((len(self.stack.directions), len(z), self.stack.inner.dim), z.dtype)
+        x, total, inputs = jax.lax.fori_loop(jnp.int32(0), self.count, forward, (z, jnp.zeros_like(z[:, 0]), blank))
+        energy, pull = jax.vjp(Energy(self.target, self.stage), x)
+        return total - energy, jax.lax.fori_loop(jnp.int32(0), self.count, backward, pull(-jnp.ones_like(energy))[0])
+
+    def log_density(self, x: Array) -> Array:
+        values, gradients = self.value_and_gradient(fixed := jax.lax.stop_gradient(x))
+        return values + (gradients * (x - fixed)).sum(axis=1)
+
+
+class _NextLayer(Objective):
+    """The density loss of one more layer, less `bias` times its coefficients.
+
+    `bias` is the gradient that the nodes give the identity when the target is the reference. That is pure sampling
+    error, and near the solution it is most of the error.
+    """
+
+    start: Array
+    layer: LazyMap
+    pulled: _Pulled
+    nodes: Array
+    weights: Array
+    bias: Array
+
+    def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
+        T = eqx.tree_at(lambda T: T.inner.values, self.layer, parameters)
+        loss, excess = pullback_loss(T, self.pulled, self.nodes, self.weights, slack)
+        return loss - dot(self.bias, parameters), excess
+
+    def solution(self, parameters: Array) -> Array:
+        return parameters
+
+
+class _Layering(Search):
+    advice = "Raise tol, rank, degree or max_layers; or correct the rest by importance sampling."
+
+    def __init__(self, seed: list[int], target: Any, shape: tuple[int, ...], degree: int, stage: Any, dtype: Any) -> None:
+        self.seed, self.target, self.degree, self.stage, self.dtype = seed, target, degree, stage, dtype
+        self.most, self.dim, rank = shape
+        self.small = triangular_map(rank, degree, dtype=dtype)
+        self.n = 2 ** (max(_FEWEST_NODES, _NODES_PER_COEFFICIENT * self.small.values.size) - 1).bit_length()
+
+    def normal(self, *numbers: int) -> np.ndarray:
+        return np.random.default_rng([*self.seed, *numbers]).standard_normal((self.n, self.dim), self.dtype)
+
+    def stack(self, state: Arrays, depth: int) -> LazyMap:
+        """The layers of a state, and then identities."""
+        blank = LazyMap(np.eye(self.dim, self.small.dim, dtype=self.dtype), self.small)
+        leaves = [
+            jnp.asarray(np.concatenate([state[name], np.repeat(np.asarray(leaf)[None], depth - len(state[name]), 0)]))
+            for name, leaf in zip(("directions", "values"), jax.tree.leaves(blank))
+        ]
+        return jax.tree.unflatten(jax.tree.structure(blank), leaves)
+
+    def stage_of(self, state: Arrays) -> Map:
+        return Affine(state["shift"], state["factor"], lower=True) if self.stage is None else self.stage
+
+    def pulled(self, state: Arrays) -> _Pulled:
+        return _Pulled(self.target, self.stage_of(state), self.stack(state, self.most), jnp.int32(len(state["values"])))
+
+    def measure(self, state: Arrays) -> Record:
+        pulled, parts = self.pulled(state), [self.normal(0, i) for i in range(max(1, 16384 // self.n))]
+        values = np.concatenate([_evaluate(pulled, z)[0] for z in parts])
+        record = Record.measure(values, np.concatenate(parts), np.full(len(values), 1 / len(values)))
+        return record._replace(coefficients=state["values"].size)
+
+    def start(self) -> tuple[Arrays, Record]:
+        shapes = {"directions": (0, self.dim, self.small.dim), "values": (0, self.small.values.size)}
+        state = {name: np.zeros(shape, self.dtype) for name, shape in shapes.items()}
+        if self.stage is None:
+            stage = _gaussian(Energy(self.target, None), self.dim, self.dtype)
+            state |= {"shift": np.asarray(stage.shift), "factor": np.asarray(stage.matrix)}
+        if not np.isfinite((record := self.measure(state)).loss):
+            _explain_start(self.stage_of(state), self.target, jnp.asarray(np.concatenate([self.normal(0, i) for i in range(4)])))
+        return state, record
+
+    def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:
+        if len(state["values"]) == self.most or has_stalled(records, _PATIENCE):
+            return None
+        pulled, z, rank = self.pulled(state), self.normal(len(records), 0), self.small.dim
+        basis = choose_directions(z, np.asarray(_evaluate(pulled, z)[1], float) + z, rank, self.degree)
+
+        # Within the subspace the nodes are evenly spread; across it they come in opposite pairs.
+        along, weights = wide_points(np.random.default_rng([*self.seed, len(records), 1]), self.n // 2, rank)
+        across = self.normal(len(records), 2)[: self.n // 2]
+        across, inside = across - across @ basis @ basis.T, along @ basis.T
+        arrays = basis, np.concatenate([inside + across, inside - across]), np.tile(weights / 2, 2), along, weights
+        basis, nodes, weights, *own = (array.astype(self.dtype) for array in arrays)
+        objective = _NextLayer(self.small.values, LazyMap(basis, self.small), pulled, nodes, weights, _bias(self.small, *own))
+        values, minimum = minimize(objective, Settings.check(None, 3e-3, 100, {"progress": False}))
+
+        new = {"directions": basis, "values": np.asarray(values)}
+        state = state | {name: np.concatenate([state[name], array[None]]) for name, array in new.items()}
+        gradient_norm = np.asarray(minimum.history.gradient_norm)[int(minimum.steps)]
+        account = {"nodes": self.n, "gradient_norm": float(gradient_norm), "evaluations": int(minimum.evaluations.loss)}
+        return state, self.measure(state)._replace(**account)
+
+    def solution(self, state: Arrays) -> Standardized:
+        return Standardized(DeepLazyMap(self.stack(state, max(len(state["values"]), 1))), None, self.stage_of(state))
+
+
+def _gaussian(energy: Energy, dim: int, dtype: Any) -> Affine:
+    if dim > _MOST_FOR_VARIATIONAL and (laplace := approximate(energy, dim, dtype)).found:
+        return laplace.map
+    return locate(energy, dim, dtype, True, precise=True)
+
+
+@jit
+def _evaluate(pulled: _Pulled, z: Array) -> tuple[Array, Array]:
+    return map_chunks(pulled.value_and_gradient, z, pulled.stack.width)
+
+
+@jit
+def _bias(small: TriangularMap, nodes: Array, weights: Array) -> Array:
+    return jax.grad(lambda T: pullback_loss(T, StandardNormal(T.dim), nodes, weights)[0])(small).values
