@@ -6,18 +6,9 @@ import numpy as np
 from jax import Array
 
 from tmjax.adapt.density_model import CHUNK, Model, Points
+from tmjax.adapt.density_points import Record, as_seed, has_stalled, scores, wide_points
 from tmjax.adapt.density_regression import choose_terms, fit_model
-from tmjax.adapt.density_rounds import (
-    AdaptiveFit,
-    Arrays,
-    Record,
-    Search,
-    as_seed,
-    has_stalled,
-    require_eager,
-    run_rounds,
-    wide_points,
-)
+from tmjax.adapt.density_rounds import AdaptiveFit, Arrays, Search, require_eager, run_rounds
 from tmjax.core.archive import PathLike
 from tmjax.core.arrays import as_count, common_dtype
 from tmjax.distributions import LogDensity, trace_density
@@ -31,7 +22,9 @@ _FRESH_POINTS = 32 * CHUNK
 _FEWEST_NODES = 8 * CHUNK
 _MOST_NUMBERS = 2**25  # in the matrix of derivatives, unless that leaves too few nodes
 _NODES_PER_PARAMETER = 8
+_MOST_PLENTY = 8
 _PATIENCE = 6
+_TRIALS_OF_EXP = (3, 5)
 
 
 def adapt_density(
@@ -99,7 +92,7 @@ class _Growth(Search):
         model = Model.of(stage)
         if not np.isfinite((record := self.measure(model)).loss):
             _explain_start(stage, self.target, self.fresh.z)
-        return model._asdict() | {"plenty": np.array(1)}, record
+        return _state(model, 1), record
 
     def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:
         model, plenty = _model(state), int(state["plenty"])
@@ -110,17 +103,31 @@ class _Growth(Search):
         least = _NODES_PER_PARAMETER * (model.size + wanted)
         n = max(least, min(plenty * max(least, _FEWEST_NODES), _MOST_NUMBERS // (model.size + wanted + 4 * self.dim)))
         points = self.points(len(records), n)
+        best = records[scores(records).argmin()]
+        outlying = plenty**2 * max(2, 0.5 / (best.diagnostic + 1e-9))
         if len(records) > 1:
-            new = choose_terms(model, points, wanted, self.max_terms - added) if wanted else []
-            if not new and has_stalled(records, 1):
+            new = choose_terms(model, points, outlying, wanted, self.max_terms - added) if wanted else []
+            if not new and has_stalled(records, 2):
                 return None
             model = model.with_terms(new)
-        fitted = fit_model(model, points)
-        record = self.measure(fitted.model)._replace(
-            nodes=len(points.z), gradient_norm=fitted.gradient_norm, evaluations=fitted.evaluations
-        )
-        overfitted = not record.diagnostic < 1.5 * fitted.diagnostic
-        return fitted.model._asdict() | {"plenty": np.array(min(plenty * (1 + overfitted), 16))}, record
+
+        def fit(model: Model) -> tuple[Arrays, Record]:
+            fitted = fit_model(model, points, outlying)
+            record = self.measure(fitted.model)._replace(
+                nodes=len(points.z), gradient_norm=fitted.gradient_norm, evaluations=fitted.evaluations
+            )
+            overfitted = not record.diagnostic < 1.5 * fitted.diagnostic
+            return _state(fitted.model, min(plenty * (1 + overfitted), _MOST_PLENTY)), record
+
+        new_state, record = fit(model)
+        if len(records) in _TRIALS_OF_EXP and not model.exponential and not record.diagnostic < 0.05:
+            # Where one variable sets the scale of others, as in a funnel, exp needs one term and a square needs many.
+            rival, its = fit(model._replace(values=0 * model.values, exponential=True))
+            if its.diagnostic < np.fmin(best.diagnostic, record.diagnostic) / 3 and scores([record, its]).argmin():
+                new_state, record = rival, its
+        if not scores([record])[0] < scores([best])[0] + best.diagnostic:  # A tail went astray: try again, with care.
+            return _state(_model(state), min(4 * plenty, _MOST_PLENTY)), record
+        return new_state, record
 
     def solution(self, state: Arrays) -> Standardized:
         return _model(state).as_map(self.dtype)
@@ -128,3 +135,8 @@ class _Growth(Search):
 
 def _model(state: Arrays) -> Model:
     return Model(*(state[name] for name in Model._fields))
+
+
+def _state(model: Model, plenty: int) -> Arrays:
+    """`plenty` multiplies the nodes and the care for outliers. It grows when a fit does badly away from its nodes."""
+    return model._asdict() | {"plenty": np.array(plenty)}

@@ -16,7 +16,7 @@ from jax import Array
 from tmjax.adapt.margin import Index
 from tmjax.basis import Hermite
 from tmjax.basis.families import clamp
-from tmjax.core.jit import jit, jit_static
+from tmjax.core.jit import jit_static
 from tmjax.fit.standardize import Standardized
 from tmjax.maps.affine import Affine
 from tmjax.maps.triangular.barriers import keep_sign
@@ -27,18 +27,23 @@ from tmjax.maps.triangular.plan import Plan, Values
 CHUNK = 512
 """The number of points in a rule must be a multiple of this."""
 
-_BASIS = Hermite(bound=4.0)
+_BASIS = Hermite(bound=5.0)
 _SLACK = 0.01
+_NODES_FOR_EXP = 24
 
 
 class Model(NamedTuple):
-    """``shift + factor @ inner(z)``. Term i of the inner map belongs to ``components[i]``, and has ``degrees[i]``."""
+    """``shift + factor @ inner(z)``. Term i of the inner map belongs to ``components[i]``, and has ``degrees[i]``.
+
+    The rectifier is the default square, or exp if `exponential`.
+    """
 
     components: np.ndarray
     degrees: np.ndarray
     values: np.ndarray
     shift: np.ndarray
     factor: np.ndarray
+    exponential: Any = False
 
     @classmethod
     def of(cls, stage: Affine) -> "Model":
@@ -52,6 +57,10 @@ class Model(NamedTuple):
     def size(self) -> int:
         """The number of parameters: the coefficients, then the mixing of each output into the later ones."""
         return len(self.values) + len(self.shift) * (len(self.shift) - 1) // 2
+
+    @property
+    def rectifier(self) -> str:
+        return "exp" if self.exponential else "shifted_square"
 
     def terms(self, k: int) -> list[Index]:
         return [tuple(np.repeat(np.arange(len(row)), row).tolist()) for row in self.degrees[self.components == k]]
@@ -75,7 +84,9 @@ class Model(NamedTuple):
         in_slope = self.degrees[np.arange(len(self.values)), self.components] > 0
         order = np.lexsort([*self.degrees.T[::-1], in_slope, self.components])
         terms = [self.degrees[order][self.components[order] == k] for k in range(len(self.shift))]
-        structure = triangular_map(len(terms), terms=terms, basis=_BASIS, dtype=dtype).structure
+        structure = triangular_map(
+            len(terms), terms=terms, basis=_BASIS, rectifier=self.rectifier, dtype=dtype
+        ).structure
         values, shift, factor = (jnp.asarray(a.astype(dtype)) for a in (self.values[order], self.shift, self.factor))
         return Standardized(TriangularMap(values, structure), None, Affine(shift, factor, lower=True))
 
@@ -130,7 +141,7 @@ class Points:
         dtype = self.z.dtype
         parts = np.split(b.astype(dtype).reshape(self.degree + 1, -1, len(self.z)), len(self.chunks), axis=-1)
         stage = model.shift.astype(dtype), model.factor.astype(dtype)
-        results = [_pull(part, z, *stage, self.target) for part, z in zip(parts, self.chunks)]
+        results = [_pull(part, z, *stage, self.target, model.rectifier) for part, z in zip(parts, self.chunks)]
         value, excess, slopes, outputs = (np.concatenate(arrays, axis=-1, dtype=float) for arrays in zip(*results))
         with np.errstate(invalid="ignore"):
             return Pullback(value if relaxed else value - excess, slopes, outputs)
@@ -149,13 +160,13 @@ def _table(z: Array, degree: int) -> Array:
 
 
 @lru_cache
-def _plan(degree: int) -> Plan:
-    return triangular_map(1, degree, basis=_BASIS).plan
+def _plan(degree: int, rectifier: str) -> Plan:
+    return triangular_map(1, degree, basis=_BASIS, rectifier=rectifier, nodes=_NODES_FOR_EXP).plan
 
 
-@jit
-def _pull(b: Array, z: Array, shift: Array, factor: Array, target: Any) -> tuple[Array, ...]:
-    plan = _plan(len(b) - 1)
+@jit_static(5)
+def _pull(b: Array, z: Array, shift: Array, factor: Array, target: Any, rectifier: str) -> tuple[Array, ...]:
+    plan = _plan(len(b) - 1, rectifier)
     assert plan.integral is not None
     integral, inside = plan.integral, clamp(z, plan.integral.bound)
 

@@ -35,57 +35,62 @@ class Fitted(NamedTuple):
 class _Residual:
     """The log-ratio under a model. Nodes at which it is not finite are left to the fresh points to report."""
 
-    def __init__(self, points: Points, pullback: Pullback, usable: np.ndarray | None = None) -> None:
+    def __init__(self, points: Points, pullback: Pullback, outlying: float, usable: np.ndarray | None = None) -> None:
         finite = np.isfinite(pullback.log_density + pullback.slopes.sum(axis=(0, 1)))
         self.usable = finite if usable is None else usable
         self.weights = points.weights * self.usable / (points.weights @ self.usable)
         self.pullback = Pullback(*(np.where(self.usable, array, 0) for array in pullback))
         ratio = np.where(finite | ~self.usable, self.pullback.log_density - points.log_reference, np.nan)
         self.mean = self.weights @ ratio
-        self.values = (ratio - self.mean) * np.sqrt(self.weights)
-        self.diagnostic = self.values @ self.values / 2
+        # Beyond `outlying`, squares give way to absolute values, or one wild node in a tail would block every step.
+        length = np.hypot(1, (ratio - self.mean) / outlying)
+        self.slope = (ratio - self.mean) / length
+        self.spread = self.weights @ ((ratio - self.mean) ** 2 / (length + 1))
+        self.diagnostic = self.weights @ (ratio - self.mean) ** 2 / 2
+        self.roots = np.sqrt(self.weights / length)
 
     def objective(self) -> float:
         """The mean of the diagnostic and the KL divergence, up to a constant."""
-        return (self.diagnostic - self.mean) / 2
+        return (self.spread - self.mean) / 2
 
     def linearise(self, derivatives: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Centre, weigh and scale rows in place. Returns them, the objective's gradient in their units, and the scale."""
         mean = derivatives @ self.weights
         derivatives -= mean[:, None]
-        derivatives *= np.sqrt(self.weights)
+        gradient = (derivatives @ (self.weights * self.slope) - mean) / 2
+        derivatives *= self.roots
         scale = np.sqrt(np.einsum("in,in->i", derivatives, derivatives)) + 1e-100
         derivatives /= scale[:, None]
-        return derivatives, (derivatives @ self.values - mean / scale) / 2, scale
+        return derivatives, gradient / scale, scale
 
 
 @np.errstate(all="ignore")
-def fit_model(model: Model, points: Points) -> Fitted:
+def fit_model(model: Model, points: Points, outlying: float) -> Fitted:
     """Lower `_Residual.objective` by Levenberg and Marquardt's method, until a step gains little."""
     terms = points.terms(model.components, model.degrees)
-    now = _Residual(points, points.pull(model, terms, relaxed=True))
-    damping, evaluations = 1e-3, 1
+    now = _Residual(points, points.pull(model, terms, relaxed=True), outlying)
+    damping, evaluations = 1e-2, 1
     for _ in range(_MOST_STEPS):
         rows, gradient, scale = now.linearise(jacobian(terms, now.pullback))
         gram, gain = rows @ rows.T, 0.0
         while not gain > 0 and damping < 1e4:
             trial = model.moved(-np.linalg.solve(gram + damping * np.eye(len(gram)), gradient) / scale)
-            new = _Residual(points, points.pull(trial, terms, relaxed=True), now.usable)
+            new = _Residual(points, points.pull(trial, terms, relaxed=True), outlying, now.usable)
             gain, evaluations = now.objective() - new.objective(), evaluations + 1
-            model, now, damping = (trial, new, max(damping / 10, _RIDGE)) if gain > 0 else (model, now, damping * 10)
-        if not gain > 0.01 * min(now.diagnostic, 1) + 1e-9:
+            model, now, damping = (trial, new, max(damping / 4, _RIDGE)) if gain > 0 else (model, now, damping * 6)
+        if not gain > 0.005 * min(now.spread, 1) + 1e-9:
             break
     return Fitted(model, now.diagnostic, np.abs(gradient * scale).max(), evaluations)
 
 
 @np.errstate(all="ignore")
-def choose_terms(model: Model, points: Points, wanted: int, most: int) -> list[Term]:
+def choose_terms(model: Model, points: Points, outlying: float, wanted: int, most: int) -> list[Term]:
     """About `wanted` new terms, and no more than `most`, that keep each component's set downward-closed.
 
     They are chosen one by one, by the gain that each promises once all the others are fitted again.
     """
     terms = points.terms(model.components, model.degrees)
-    now = _Residual(points, points.pull(model, terms, relaxed=True))
+    now = _Residual(points, points.pull(model, terms, relaxed=True), outlying)
     known = {(k, term) for k in range(len(model.shift)) for term in model.terms(k)}
 
     def linearise(some: list[Term]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""What the density fits that grow in rounds share: their points, their result, and the loop that may be resumed."""
+"""What the density fits that grow in rounds share: their result, and the loop that may be resumed."""
 
 import abc
 import re
@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtr
 
+from tmjax.adapt.density_points import Record, scores
 from tmjax.core.archive import PathLike
-from tmjax.core.arrays import check_key, check_non_negative, is_traced
+from tmjax.core.arrays import check_non_negative, is_traced
 from tmjax.core.checkpoint import Checkpoint, Interrupted
 from tmjax.core.jit import is_eager
 from tmjax.core.tracing import Traced
@@ -26,8 +26,6 @@ from tmjax.fit.solvers.base import Evaluations
 from tmjax.fit.standardize import Standardized
 from tmjax.fit.status import Reason, Status
 
-_WIDE = 2.0
-_FARTHEST = 5.5  # One standard normal number in 26 million is larger.
 _BAR_DELAY_SECONDS = 3.0
 
 Arrays = dict[str, np.ndarray]
@@ -56,29 +54,6 @@ class AdaptiveFit(Fit):
         return f"Fit(diagnostic={self.diagnostic}, steps={self.steps}, status={self.status}, inner={self.inner})"
 
 
-class Record(NamedTuple):
-    """The account of a round. `error` is the standard error of the diagnostic."""
-
-    loss: float
-    diagnostic: float
-    error: float
-    coefficients: int = 0
-    nodes: int = 0
-    gradient_norm: float = np.nan
-    evaluations: int = 0
-
-    @classmethod
-    def measure(cls, log_pullback: np.ndarray, z: np.ndarray, weights: np.ndarray) -> "Record":
-        """The figures of a map whose pullback has these values at weighted points of the reference."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            log_reference = -(z.astype(float) ** 2).sum(axis=1) / 2
-            ratio = log_pullback - log_reference
-            halves = (ratio - weights @ ratio) ** 2 / 2
-            diagnostic = np.inf if weights @ ratio == -np.inf else weights @ halves
-            error = float(np.linalg.norm(weights * (halves - diagnostic)))
-            return cls(z.shape[1] / 2 - weights @ ratio, diagnostic, error)  # The reference's part of the loss is known.
-
-
 class Search(abc.ABC):
     """A way to improve a map in rounds. A round depends only on its number and a state of NumPy arrays."""
 
@@ -105,41 +80,6 @@ def require_eager(caller: str, *values: Any) -> None:
             f"{caller} decides what to fit as it goes, so it cannot run under jit, vmap or grad. Call it eagerly once, "
             "then pass its .map to fit_density, which can."
         )
-
-
-def as_seed(key: Array) -> list[int]:
-    """The numbers in a key, from which NumPy draws nodes of any shape with nothing to compile."""
-    check_key(key)
-    return np.asarray(jax.random.key_data(key)).tolist()
-
-
-def wide_points(rng: np.random.Generator, n: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """At least `n` weighted Sobol points that stand for the standard normal, and visit its tails far more often.
-
-    A polynomial map errs most in the tails, where a few points rule the variance diagnostic. So about one coordinate
-    of each point is drawn twice as wide. No weight is more than 4 times the mean.
-    """
-    from scipy.stats import qmc  # slow to import
-
-    share, grid = min(0.5, 1 / dim), np.linspace(-_FARTHEST, _FARTHEST, 2001)
-    levels = (1 - share) * ndtr(grid) + share * ndtr(grid / _WIDE)
-    uniform = qmc.Sobol(dim, rng=rng).random_base2((n - 1).bit_length())
-    z = np.interp(levels[0] + uniform * (levels[-1] - levels[0]), levels, grid)
-    weights = 1 / (1 - share + share / _WIDE * np.exp(z**2 * (1 - _WIDE**-2) / 2)).prod(axis=1)
-    return z, weights / weights.sum()
-
-
-def has_stalled(records: list[Record], patience: int) -> bool:
-    """Whether the last `patience` rounds have gained less than a twentieth of the diagnostic."""
-    if len(scores := _scores(records)) <= patience:
-        return False
-    return not scores[-patience:].min() < scores[:-patience].min() - records[scores.argmin()].diagnostic / 10
-
-
-def _scores(records: list[Record]) -> np.ndarray:
-    """Two measures of the KL divergence, added. The loss shows what the diagnostic cannot: a part left uncovered."""
-    scores = np.array([record.loss + record.diagnostic + 2 * record.error for record in records])
-    return np.where(np.isfinite(scores), scores, np.inf)
 
 
 def run_rounds(
@@ -226,7 +166,7 @@ class _Done(NamedTuple):
 
     @property
     def best_round(self) -> int:
-        return int(_scores(self.records).argmin())
+        return int(scores(self.records).argmin())
 
     def then(self, state: Arrays, record: Record) -> "_Done":
         longer = _Done(state, self.best, [*self.records, record])
@@ -249,7 +189,8 @@ class _Done(NamedTuple):
         table: Any = Record(*np.array(self.records, float).T)
 
         def real(value: Any) -> Array:
-            return jnp.asarray(np.asarray(value, dtype))
+            with np.errstate(over="ignore"):
+                return jnp.asarray(np.asarray(value, dtype))
 
         def count(value: Any) -> Array:
             return jnp.asarray(np.asarray(value, np.int32))

@@ -77,7 +77,9 @@ def approximate(energy: Energy, dim: int, dtype: Any, start: Any = None) -> Appr
         far = mode_of(jax.lax.stop_gradient(energy), ~result.found, dim, np.dtype(dtype))[0]
         result = select(result.found, result, _from(energy, far, ~result.found))
     found, last = result.found, result.last
-    shift, factor = (a if not is_traced(found) and found else jnp.where(found, a, jnp.nan) for a in (last.x, last.factor))
+    shift, factor = (
+        a if not is_traced(found) and found else jnp.where(found, a, jnp.nan) for a in (last.x, last.factor)
+    )
     return result._replace(map=Affine(shift, factor, lower=True))
 
 

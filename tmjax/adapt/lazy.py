@@ -12,17 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.adapt.density_rounds import (
-    AdaptiveFit,
-    Arrays,
-    Record,
-    Search,
-    as_seed,
-    has_stalled,
-    require_eager,
-    run_rounds,
-    wide_points,
-)
+from tmjax.adapt.density_points import Record, as_seed, has_stalled, wide_points
+from tmjax.adapt.density_rounds import AdaptiveFit, Arrays, Search, require_eager, run_rounds
 from tmjax.adapt.laplace import approximate
 from tmjax.adapt.lazy_directions import choose_directions
 from tmjax.core.algebra import dot, matmul
@@ -30,7 +21,6 @@ from tmjax.core.archive import PathLike
 from tmjax.core.arrays import as_count, cast, common_dtype
 from tmjax.core.chunks import map_chunks
 from tmjax.core.jit import jit
-from tmjax.core.module import Module
 from tmjax.distributions import Distribution, LogDensity, StandardNormal, trace_density
 from tmjax.fit.density import _explain_start
 from tmjax.fit.locate import Energy, locate
@@ -49,6 +39,7 @@ _MOST_COEFFICIENTS = 5000
 _MOST_FOR_VARIATIONAL = 300
 _NODES_PER_COEFFICIENT = 16
 _FEWEST_NODES = 4096
+_FRESH_POINTS = 16384
 _PATIENCE = 4
 
 
@@ -125,7 +116,7 @@ class _Pulled(Distribution):
         raise self._lacks("sampler")
 
     def value_and_gradient(self, z: Array) -> tuple[Array, Array]:
-        """Reverse mode by hand, since a loop of unknown length has none, and a longer one would waste most of its work."""
+        """Reverse mode by hand: a loop of unknown length has none, and one of full length would waste its work."""
 
         def layer(i: Array) -> LazyMap:
             return jax.tree.map(lambda leaf: leaf[i], self.stack)
@@ -178,11 +169,14 @@ class _NextLayer(Objective):
 class _Layering(Search):
     advice = "Raise tol, rank, degree or max_layers; or correct the rest by importance sampling."
 
-    def __init__(self, seed: list[int], target: Any, shape: tuple[int, ...], degree: int, stage: Any, dtype: Any) -> None:
+    def __init__(
+        self, seed: list[int], target: Any, shape: tuple[int, ...], degree: int, stage: Any, dtype: Any
+    ) -> None:
         self.seed, self.target, self.degree, self.stage, self.dtype = seed, target, degree, stage, dtype
         self.most, self.dim, rank = shape
         self.small = triangular_map(rank, degree, dtype=dtype)
         self.n = 2 ** (max(_FEWEST_NODES, _NODES_PER_COEFFICIENT * self.small.values.size) - 1).bit_length()
+        self.fresh = [self.normal(0, i) for i in range(max(1, _FRESH_POINTS // self.n))]
 
     def normal(self, *numbers: int) -> np.ndarray:
         return np.random.default_rng([*self.seed, *numbers]).standard_normal((self.n, self.dim), self.dtype)
@@ -203,9 +197,9 @@ class _Layering(Search):
         return _Pulled(self.target, self.stage_of(state), self.stack(state, self.most), jnp.int32(len(state["values"])))
 
     def measure(self, state: Arrays) -> Record:
-        pulled, parts = self.pulled(state), [self.normal(0, i) for i in range(max(1, 16384 // self.n))]
-        values = np.concatenate([_evaluate(pulled, z)[0] for z in parts])
-        record = Record.measure(values, np.concatenate(parts), np.full(len(values), 1 / len(values)))
+        pulled = self.pulled(state)
+        values = np.concatenate([_evaluate(pulled, z)[0] for z in self.fresh])
+        record = Record.measure(values, np.concatenate(self.fresh), np.full(len(values), 1 / len(values)))
         return record._replace(coefficients=state["values"].size)
 
     def start(self) -> tuple[Arrays, Record]:
@@ -215,7 +209,7 @@ class _Layering(Search):
             stage = _gaussian(Energy(self.target, None), self.dim, self.dtype)
             state |= {"shift": np.asarray(stage.shift), "factor": np.asarray(stage.matrix)}
         if not np.isfinite((record := self.measure(state)).loss):
-            _explain_start(self.stage_of(state), self.target, jnp.asarray(np.concatenate([self.normal(0, i) for i in range(4)])))
+            _explain_start(self.stage_of(state), self.target, jnp.asarray(np.concatenate(self.fresh)))
         return state, record
 
     def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:
@@ -230,7 +224,9 @@ class _Layering(Search):
         across, inside = across - across @ basis @ basis.T, along @ basis.T
         arrays = basis, np.concatenate([inside + across, inside - across]), np.tile(weights / 2, 2), along, weights
         basis, nodes, weights, *own = (array.astype(self.dtype) for array in arrays)
-        objective = _NextLayer(self.small.values, LazyMap(basis, self.small), pulled, nodes, weights, _bias(self.small, *own))
+        objective = _NextLayer(
+            self.small.values, LazyMap(basis, self.small), pulled, nodes, weights, _bias(self.small, *own)
+        )
         values, minimum = minimize(objective, Settings.check(None, 3e-3, 100, {"progress": False}))
 
         new = {"directions": basis, "values": np.asarray(values)}

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.adapt.density_rounds import Bar, Record, require_eager, wide_points
+from tmjax.adapt.density_points import Record, wide_points
+from tmjax.adapt.density_rounds import Bar, require_eager
 from tmjax.core.arrays import as_count, cast, common_dtype
 from tmjax.core.checkpoint import Interrupted
 from tmjax.core.chunks import map_chunks
@@ -90,7 +91,9 @@ def fit_tempered(
             current, beta = path.advance(current, beta, ess, most - len(done))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)
-                fit = fit_density(current, partial(path.tempered, np.asarray(beta, dtype)), rule, progress=False, **options)
+                fit = fit_density(
+                    current, partial(path.tempered, np.asarray(beta, dtype)), rule, progress=False, **options
+                )
             done.append((beta, fit))
             current = current.with_inner(fit.inner)
             bar.show(len(done), f"beta {beta:.3g}")
@@ -114,7 +117,9 @@ class _Path:
             raise ValueError("fit_tempered starts from the standard normal, so T must not begin with a fixed map.")
         self.given, self.dtype, last = T.inner, dtype, Compose(*tail) if tail else None
         self.target = Energy(trace_density(log_density, T.dim, dtype), last)
-        stage = T.after or Affine(np.zeros(T.dim, dtype), np.eye(T.dim, dtype=dtype) if T.is_dense else np.ones(T.dim, dtype), lower=True)
+        stage = T.after or Affine(
+            np.zeros(T.dim, dtype), np.eye(T.dim, dtype=dtype) if T.is_dense else np.ones(T.dim, dtype), lower=True
+        )
         self.base = Energy(trace_density(lambda x: -(stage.pull(x[None])[0] ** 2).sum() / 2, T.dim, dtype), None)
         if base is not None:
             self.base = Energy(trace_density(base, T.dim, dtype), last)

@@ -107,7 +107,9 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, p
         return _State(frame, trial, damping, distance, s.steps + 1)
 
     def unfinished(s: _State) -> Array:
-        return wanted & (s.distance > (_CLOSE / 10 if precise else _CLOSE)) & (s.damping > 0.01) & (s.steps < _MOST_STEPS)
+        return (
+            wanted & (s.distance > (_CLOSE / 10 if precise else _CLOSE)) & (s.damping > 0.01) & (s.steps < _MOST_STEPS)
+        )
 
     zeros, far = jnp.zeros_like(shift), jnp.full((), jnp.inf, shift.dtype)
     start = shift, jnp.diag(scale) if dense else scale

@@ -1,17 +1,15 @@
-"""Maps that act in a few directions only, and deep stacks of them (Brennan et al., 2020, "Greedy inference with
-structure-exploiting lazy maps")."""
+"""Maps that act in a few directions only, and deep stacks of them (Brennan et al., 2020)."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from tmjax.core.algebra import matmul
 from tmjax.core.arrays import as_real
 from tmjax.maps.base import ChunkMap, Map, check_map
-from tmjax.maps.compose import Step, then
+from tmjax.maps.compose import then
 
 
 class LazyMap(ChunkMap):
