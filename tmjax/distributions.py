@@ -25,6 +25,7 @@ from tmjax.core.arrays import (
     promote,
 )
 from tmjax.core.chunks import map_points
+from tmjax.core.devices import on_any_mesh
 from tmjax.core.jit import jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed, trace_scalar
@@ -252,6 +253,7 @@ def pullback(T: Map, log_density: LogDensity) -> Callable[[Any], Array]:
     """
     check_map(T, "T")
 
+    @on_any_mesh
     def pulled(z: Any) -> Array:
         S, z = promote((T, as_points(z, T.dim, "z")))
         return _pulled(S, trace_density(log_density, T.dim, z.dtype), z)
@@ -267,7 +269,7 @@ def trace_density(log_density: Any, dim: int, dtype: Any) -> Callable[[Array], A
 
 def as_shape(shape: Shape) -> tuple[int, ...]:
     """The shape of some draws, from one integer or several."""
-    return tuple(as_count(n, "shape", 0) for n in (shape if isinstance(shape, Sequence) else (shape,)))
+    return tuple(as_count(n, "shape", 0) for n in (shape if np.iterable(shape) else (shape,)))
 
 
 @jit
@@ -286,4 +288,9 @@ def _sample(distribution: Distribution, key: Array, shape: tuple[int, ...], with
 @jit
 def _log_prob(distribution: Distribution, x: Array) -> Array:
     distribution, x = promote((distribution, x))
-    return map_points(distribution.log_density, x, distribution.width)
+
+    def evaluate(chunk: Array) -> Array:
+        at_infinity = jnp.abs(chunk).sum(axis=1) == jnp.inf
+        return jnp.where(at_infinity, -jnp.inf, distribution.log_density(chunk))
+
+    return map_points(evaluate, x, distribution.width)

@@ -13,6 +13,7 @@ from jax import Array
 
 from tmjax.core.algebra import dot, select
 from tmjax.core.arrays import as_count, check_non_negative, is_traced
+from tmjax.core.checkpoint import Interrupted
 from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.warnings import ConvergenceWarning
@@ -20,7 +21,7 @@ from tmjax.fit.implicit import at_minimum
 from tmjax.fit.loop import Monitor, Monitoring, State, Task, blank_history, run
 from tmjax.fit.solvers import as_solver
 from tmjax.fit.solvers.base import Evaluations, Loss, Point, Solver
-from tmjax.fit.status import Reason, Status, first_reason
+from tmjax.fit.status import Outcome, Reason, Status, first_reason
 
 _SLACKS = (0.1, 0.01, 0.001, 0.0)
 _ROUGH_TOL = 3e-4  # enough for a stand-in that is about to change
@@ -107,35 +108,30 @@ class Settings:
         return cls(optimizer=optimizer, max_steps=max_steps, monitor=Monitor(**rest), **tolerances)
 
 
-class Minimum(Module):
-    """The outcome of a minimisation.
+class Minimum(Outcome):
+    """The outcome of a minimisation, with the fields of `Outcome`.
 
     Attributes:
-        loss: the objective at the end, penalties included.
-        status: why it stopped; this prints as words.
-        steps: how many steps it took.
         evaluations: counts of the `loss`, `gradient` and `hessian` products.
         history: `loss` and `gradient_norm`, of which the first ``steps + 1`` entries are filled.
     """
 
-    loss: Array
-    status: Status
-    steps: Array
     evaluations: Evaluations
     history: History
 
-    @property
-    def converged(self) -> Array:
-        """Whether the gradient came within tolerance, or a stochastic fit ended with finite values."""
-        return self.status.converged
+    def warn_unless_converged(self, caller: str, stacklevel: int, suspects: str = "") -> None:
+        """Warn about an eager fit that stopped short, unless the user's own rule stopped it. Pass on Ctrl-C.
 
-    def warn_unless_converged(self, caller: str, stacklevel: int) -> None:
-        """Warn about an eager fit that stopped short, unless the user's own rule stopped it."""
+        `suspects` says what in the caller's input would leave the loss without a minimum.
+        """
+        if not is_traced(self.status) and int(self.status) == Reason.INTERRUPTED:
+            raise Interrupted(self)
         if is_traced(self.status) or int(self.status) not in _ADVICE:
             return
         gradient = np.asarray(self.history.gradient_norm)[int(self.steps)]
         message = f"{caller}: {self.status} (gradient {gradient:.2g} after {self.steps} steps)."
-        warnings.warn(f"{message} {_ADVICE[int(self.status)]}", ConvergenceWarning, stacklevel=stacklevel + 1)
+        advice = f"{_ADVICE[int(self.status)]} {suspects if int(self.status) <= Reason.NOT_FINITE else ''}"
+        warnings.warn(f"{message} {advice}".strip(), ConvergenceWarning, stacklevel=stacklevel + 1)
 
 
 _ADVICE: dict[int, str] = {
@@ -143,6 +139,8 @@ _ADVICE: dict[int, str] = {
     Reason.STALLED: "The loss may have a kink or an edge here, or need float64.",
     Reason.NOT_FINITE: "The last finite values are returned. Take smaller steps, or add an l2 penalty.",
     Reason.TIME_LIMIT: "Go on from this result to finish.",
+    Reason.OVERFITTED: "Use a finer rule, or a lower degree. If the support is bounded, compose the map with Bounded.",
+    Reason.MISSED_MASS: "Fit each mode on its own, or start wide with fit_tempered and a higher degree.",
 }
 
 

@@ -6,14 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from tmjax.core.algebra import dot
-from tmjax.core.chunks import map_chunks, split_weighted, sum_chunks
+from tmjax.core.chunks import prepare_chunks, sum_chunks
 from tmjax.core.module import Module
-from tmjax.fit.losses import Outer, chunk_loss, pullback_loss, weighted_sum
+from tmjax.fit.losses import Outer, chunk_loss, pullback_loss
 from tmjax.fit.minimize import Objective
+from tmjax.fit.points import Points, Rows, Stored
 from tmjax.fit.standardize import Standardized
 from tmjax.maps.affine import Affine
+from tmjax.maps.base import Map
 from tmjax.maps.compose import Compose
 
 
@@ -23,6 +26,10 @@ class Penalties(Module):
     l2: Any
     custom: Callable[[Any], Array] | None
     frozen: Any
+
+    def __call__(self, inner: Map) -> Array:
+        total = self.l2 * dot(inner.coefficients, inner.coefficients)
+        return total if self.custom is None else total + self.custom(inner)
 
 
 class MapObjective(Objective):
@@ -38,10 +45,6 @@ class MapObjective(Objective):
             parameters = jnp.where(self.penalties.frozen, self.start, parameters)
         return self.template.with_inner(self.template.inner.with_coefficients(parameters))
 
-    def penalty(self, T: Standardized) -> Array:
-        total = self.penalties.l2 * dot(T.inner.coefficients, T.inner.coefficients)
-        return total if self.penalties.custom is None else total + self.penalties.custom(T.inner)
-
     def noise(self) -> Any:
         stage = self.template.after
         if not isinstance(stage, Affine):
@@ -54,28 +57,26 @@ class MapObjective(Objective):
 class FixedPoints(MapObjective):
     """The same points at every step. They go through the map's fixed leading layers once, which adds `constant`."""
 
-    chunks: tuple[Array, Array, Any]
-    constant: Array
+    chunks: Any
+    constant: Any
 
     @classmethod
-    def build(cls, T: Standardized, penalties: Penalties, outer: Outer, points: Array, weights: Array) -> "FixedPoints":
-        points, constant = through_fixed_layers(T, points, weights)
+    def build(cls, T: Standardized, penalties: Penalties, outer: Outer, points: Points) -> "FixedPoints":
+        points, constant = through_fixed_layers(T, points)
         body = T.split_fixed()[1]
-        points, weights = split_weighted(points, weights, body.width)
-        return cls(
-            T, penalties, outer, T.inner.coefficients, (points, weights, jax.lax.map(body.prepare, points)), constant
-        )
+        chunks = prepare_chunks(Partial(_prepare, body), points.chunks(body.width))[1]
+        return cls(T, penalties, outer, T.inner.coefficients, chunks, constant)
 
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
         loss, excess = sum_chunks(chunk_loss, (T.split_fixed()[1], self.outer, slack), self.chunks)
-        return loss + self.constant + self.penalty(T), excess
+        return loss + self.constant + self.penalties(T.inner), excess
 
 
 class FreshPoints(MapObjective):
     """New points and weights at every step, from ``draw(key)``."""
 
-    draw: Callable[[Array], tuple[Array, Array]]
+    draw: Callable[[Array], Rows]
     key: Array
 
     @property
@@ -84,23 +85,20 @@ class FreshPoints(MapObjective):
 
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = self.solution(parameters)
-        loss, excess = pullback_loss(T, self.outer, *self.draw(jax.random.fold_in(self.key, step)), slack)
-        return loss + self.penalty(T), excess
+        loss, excess = pullback_loss(T, self.outer, Stored(*self.draw(jax.random.fold_in(self.key, step))), slack)
+        return loss + self.penalties(T.inner), excess
 
-    def loss_at(self, T: Standardized, points: Array, weights: Array) -> Array:
-        return pullback_loss(T, self.outer, points, weights)[0] + self.penalty(T)
-
-
-def minibatch(points: Array, cumulative_weights: Array, equal_weights: Array, key: Array) -> tuple[Array, Array]:
-    """Draw as many points as there are `equal_weights`, each with the probability of its weight."""
-    levels = cumulative_weights[-1] * (1 - jax.random.uniform(key, equal_weights.shape, points.dtype))
-    return points[jnp.searchsorted(cumulative_weights, levels)], equal_weights
+    def loss_at(self, T: Standardized, points: Points) -> Array:
+        return pullback_loss(T, self.outer, points)[0] + self.penalties(T.inner)
 
 
-def through_fixed_layers(T: Standardized, points: Array, weights: Array) -> tuple[Array, Array]:
+def through_fixed_layers(T: Standardized, points: Points) -> tuple[Points, Any]:
     """The points that reach the first layer being fitted, and the loss up to there."""
     if not (fixed := T.split_fixed()[0]):
-        return points, jnp.zeros((), points.dtype)
-    head = Compose(*fixed)
-    points, log_det = head.push(points) if head.width <= head.dim else map_chunks(head.push, points, head.width)
-    return jnp.where((weights != 0)[:, None], points, 0), -weighted_sum(weights, log_det)
+        return points, 0.0
+    points, log_det = points.through(Compose(*fixed))
+    return points, -log_det
+
+
+def _prepare(body: Map, rows: Rows) -> tuple[None, Any]:
+    return None, (*rows, body.prepare(rows[0]))

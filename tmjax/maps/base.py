@@ -151,7 +151,8 @@ class Map(Module):
         if self.batch_shape:
             raise ValueError(
                 f"This is a stack of maps of shape {self.batch_shape}, as jax.vmap returns. Pick one with "
-                "jax.tree.map(lambda a: a[i], T), or use them all with jax.vmap(lambda T: T(x))(T)."
+                "fits[i] or jax.tree.map(lambda a: a[i], T); or use them all, with fits.sample(key, shape) or "
+                "jax.vmap(lambda T: T(x))(T)."
             )
 
     # What triangular maps add, for conditioning.
@@ -223,9 +224,8 @@ class AutodiffMap(ChunkMap):
 def check_map(T: Any, name: str) -> None:
     """Raise unless `T` is a single map."""
     if not isinstance(T, Map):
-        raise TypeError(
-            f"{name} must be a tmjax Map, such as triangular_map(dim, degree), but is a {type(T).__name__}."
-        )
+        repair = "Pass its .map." if isinstance(getattr(T, "map", None), Map) else "Make one with triangular_map."
+        raise TypeError(f"{name} must be a tmjax Map, but is a {type(T).__name__}. {repair}")
     T.check_single()
 
 
