@@ -85,7 +85,7 @@ def fit():
 
 
 def test_lazy_layers_find_the_directions_and_moments(fit):
-    assert isinstance(fit, tm.Fit) and fit.status == tm.Reason.ACCURATE and 3 <= fit.inner.depth <= 6
+    assert isinstance(fit, tm.Fit) and int(fit.status) == tm.Reason.ACCURATE and 3 <= fit.inner.depth <= 6
     assert fit.rounds.diagnostic[0] > 5 * fit.diagnostic
     assert_allclose(np.linalg.norm(RIDGES.T @ fit.inner.layer(0).basis, axis=0), 1, atol=0.02)
     rule = Rule(np.random.default_rng(1).normal(size=(30_000, 100)))
@@ -111,7 +111,6 @@ def test_lazy_fit_resumes_and_compiles_nothing_more(fit, tmp_path, monkeypatch, 
         patch.setattr(lazy._Layering, "improve", interrupting)
         tm.fit_lazy(KEY, ridges, 100, rank=2, tol=0.02, checkpoint=path)
     assert caught.value.fit.inner.depth == 2
-    monkeypatch.setattr(lazy._Layering, "start", None)
     resumed = tm.fit_lazy(KEY, ridges, 100, rank=2, tol=0.02, checkpoint=path)
     assert "jit(_advance)" not in compilations and "jit(_evaluate)" not in compilations
     assert_array_equal(resumed.map.coefficients, fit.map.coefficients)

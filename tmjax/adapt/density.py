@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+from scipy.special import logsumexp
 
 from tmjax.adapt.density_model import CHUNK, Model, Points
 from tmjax.adapt.density_points import Record, as_seed, has_stalled, scores, wide_points
@@ -15,6 +16,7 @@ from tmjax.distributions import LogDensity, trace_density
 from tmjax.fit.density import _explain_start
 from tmjax.fit.locate import Energy, locate
 from tmjax.fit.standardize import Standardized
+from tmjax.fit.vetting import _MISSED, _SPACING, _far_grid
 
 MAX_DIM = 64
 
@@ -128,6 +130,20 @@ class _Growth(Search):
         if not scores([record])[0] < scores([best])[0] + best.diagnostic:  # A tail went astray: try again, with care.
             return _state(_model(state), min(4 * plenty, _MOST_PLENTY)), record
         return new_state, record
+
+    def misses_mass(self, state: Arrays, record: Record) -> bool:
+        if not len(grid := _far_grid(self.dim)):
+            return False
+        model, far = (
+            _model(state),
+            Points(np.resize(grid, (CHUNK, self.dim)), np.ones(CHUNK), self.target, self.degree, self.dtype),
+        )
+        values = far.pull(model, far.terms(model.components, model.degrees), relaxed=False).log_density[: len(grid)]
+        log_evidence = self.dim * (1 + np.log(2 * np.pi)) / 2 - record.loss
+        return bool(
+            logsumexp(np.where(np.isfinite(values), values, -np.inf)) - log_evidence
+            > np.log(_MISSED / _SPACING**self.dim)
+        )
 
     def solution(self, state: Arrays) -> Standardized:
         return _model(state).as_map(self.dtype)

@@ -54,7 +54,7 @@ class _Residual:
         return (self.spread - self.mean) / 2
 
     def linearise(self, derivatives: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Centre, weigh and scale rows in place. Returns them, the objective's gradient in their units, and the scale."""
+        """Centre, weigh and scale rows in place. Returns them, the gradient in their units, and the scale."""
         mean = derivatives @ self.weights
         derivatives -= mean[:, None]
         gradient = (derivatives @ (self.weights * self.slope) - mean) / 2

@@ -1,7 +1,6 @@
 """What the density fits that grow in rounds share: their result, and the loop that may be resumed."""
 
 import abc
-import re
 import time
 import warnings
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from tmjax.core.archive import PathLike
 from tmjax.core.arrays import check_non_negative, is_traced
 from tmjax.core.checkpoint import Checkpoint, Interrupted
 from tmjax.core.jit import is_eager
-from tmjax.core.tracing import Traced
+from tmjax.core.progress import Bar
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.distributions import StandardNormal
 from tmjax.fit.common import Fit
@@ -26,7 +25,10 @@ from tmjax.fit.solvers.base import Evaluations
 from tmjax.fit.standardize import Standardized
 from tmjax.fit.status import Reason, Status
 
-_BAR_DELAY_SECONDS = 3.0
+_ADVICE = {
+    Reason.TIME_LIMIT: "With checkpoint=, another call goes on from here.",
+    Reason.MISSED_MASS: "Fit each mode on its own, or start wide with fit_tempered and a high degree.",
+}
 
 Arrays = dict[str, np.ndarray]
 
@@ -73,6 +75,10 @@ class Search(abc.ABC):
     def solution(self, state: Arrays) -> Standardized:
         """The map that a state stands for."""
 
+    def misses_mass(self, state: Arrays, record: Record) -> bool:
+        """Whether much of the target is known to lie where the diagnostic does not look."""
+        return False
+
 
 def require_eager(caller: str, *values: Any) -> None:
     if not is_eager() or is_traced(values):
@@ -95,62 +101,37 @@ def run_rounds(
     check_non_negative(tol, "tol")
     check_non_negative(time_limit or 0, "time_limit")
     deadline = time.perf_counter() + (np.inf if time_limit is None else time_limit)
-    store = Checkpoint(checkpoint, caller, (problem, checkpoint and _signature(search.target)))
-    done = _Done.unpack(saved) if (saved := store.read()) else _Done.first(*search.start())
-    reason, bar = Reason.RUNNING, Bar(progress, "round")
-    try:
-        while reason == Reason.RUNNING:
-            if store.due:
-                store.write(done.pack())
-            best = done.records[done.best_round]
-            bar.show(len(done.records) - 1, f"diagnostic {best.diagnostic:.3g}  coefficients {best.coefficients:.0f}")
-            if best.diagnostic + 2 * best.error <= tol:
-                reason = Reason.ACCURATE
-            elif time.perf_counter() >= deadline:
-                reason = Reason.TIME_LIMIT
-            elif (improved := search.improve(done.state, done.records)) is None:
-                reason = Reason.BUDGET
-            else:
-                done = done.then(*improved)
-    except KeyboardInterrupt:
-        raise Interrupted(done.result(search.solution, Reason.INTERRUPTED)) from None
-    finally:
-        bar.close()
-        store.write(done.pack())
+    store = Checkpoint(checkpoint, caller, (problem, search.target.constants))
+    saved, done = store.read(), _Done.first(*search.start())
+    if saved:
+        store.confirm(np.array(done.records[0][:2]), saved["records"][0, :2])
+        done = _Done.unpack(saved)
+    reason = Reason.RUNNING
+    with Bar(0, "round", progress) as bar:
+        try:
+            while reason == Reason.RUNNING:
+                if store.due:
+                    store.write(done.pack())
+                best = done.records[done.best_round]
+                bar.show(len(done.records) - 1, f"diagnostic {best.diagnostic:.3g}")
+                if best.diagnostic + 2 * best.error <= tol:
+                    reason = Reason.MISSED_MASS if search.misses_mass(done.best, best) else Reason.ACCURATE
+                elif time.perf_counter() >= deadline:
+                    reason = Reason.TIME_LIMIT
+                elif (improved := search.improve(done.state, done.records)) is None:
+                    reason = Reason.BUDGET
+                else:
+                    done = done.then(*improved)
+        except KeyboardInterrupt:
+            raise Interrupted(done.result(search.solution, Reason.INTERRUPTED)) from None
+        finally:
+            store.write(done.pack())
     fit = done.result(search.solution, reason)
     if reason != Reason.ACCURATE:
         figures = f"variance diagnostic {best.diagnostic:.2g} +- {best.error:.1g}, tol {tol:.2g}"
-        advice = search.advice if reason == Reason.BUDGET else "With checkpoint=, another call goes on from here."
+        advice = _ADVICE.get(reason, search.advice)
         warnings.warn(f"{caller}: {fit.status} ({figures}). {advice}", ConvergenceWarning, stacklevel=3)
     return fit
-
-
-def _signature(target: Traced) -> Any:
-    """A target's numbers and operations, in a form that is the same in another process."""
-    return target.constants, re.sub(r"0x[0-9a-f]+", "", str(target.program.value[0]))
-
-
-class Bar:
-    """A progress bar of unknown length. If `wanted` is `None`, it appears 3 seconds after the first round's end."""
-
-    def __init__(self, wanted: bool | None, unit: str) -> None:
-        self.wanted, self.unit, self.due = wanted, unit, np.inf
-        self.bar: Any = None
-
-    def show(self, count: int, figures: str) -> None:
-        if self.wanted is None and count:  # The first round compiles.
-            self.due = min(self.due, time.perf_counter() + _BAR_DELAY_SECONDS)
-        if self.bar is None and (self.wanted or time.perf_counter() > self.due):
-            from tqdm import tqdm  # slow to import
-
-            self.bar = tqdm(unit=self.unit, initial=count)
-        if self.bar is not None:
-            self.bar.set_postfix_str(figures, refresh=False)
-            self.bar.update(count - self.bar.n)
-
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
 
 
 class _Done(NamedTuple):

@@ -26,7 +26,9 @@ from tmjax.fit.density import _explain_start
 from tmjax.fit.locate import Energy, locate
 from tmjax.fit.losses import pullback_loss
 from tmjax.fit.minimize import Objective, Settings, minimize
+from tmjax.fit.points import Stored
 from tmjax.fit.standardize import Standardized
+from tmjax.fit.status import Reason
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map, check_map
 from tmjax.maps.lazy import DeepLazyMap, LazyMap
@@ -153,13 +155,12 @@ class _NextLayer(Objective):
     start: Array
     layer: LazyMap
     pulled: _Pulled
-    nodes: Array
-    weights: Array
+    nodes: Stored
     bias: Array
 
     def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
         T = eqx.tree_at(lambda T: T.inner.values, self.layer, parameters)
-        loss, excess = pullback_loss(T, self.pulled, self.nodes, self.weights, slack)
+        loss, excess = pullback_loss(T, self.pulled, self.nodes, slack)
         return loss - dot(self.bias, parameters), excess
 
     def solution(self, parameters: Array) -> Array:
@@ -225,10 +226,16 @@ class _Layering(Search):
         arrays = basis, np.concatenate([inside + across, inside - across]), np.tile(weights / 2, 2), along, weights
         basis, nodes, weights, *own = (array.astype(self.dtype) for array in arrays)
         objective = _NextLayer(
-            self.small.values, LazyMap(basis, self.small), pulled, nodes, weights, _bias(self.small, *own)
+            self.small.values,
+            LazyMap(basis, self.small),
+            pulled,
+            Stored(nodes, weights),
+            _bias(self.small, Stored(*own)),
         )
         values, minimum = minimize(objective, Settings.check(None, 3e-3, 100, {"progress": False}))
 
+        if int(minimum.status) == Reason.INTERRUPTED:
+            raise KeyboardInterrupt
         new = {"directions": basis, "values": np.asarray(values)}
         state = state | {name: np.concatenate([state[name], array[None]]) for name, array in new.items()}
         gradient_norm = np.asarray(minimum.history.gradient_norm)[int(minimum.steps)]
@@ -251,5 +258,5 @@ def _evaluate(pulled: _Pulled, z: Array) -> tuple[Array, Array]:
 
 
 @jit
-def _bias(small: TriangularMap, nodes: Array, weights: Array) -> Array:
-    return jax.grad(lambda T: pullback_loss(T, StandardNormal(T.dim), nodes, weights)[0])(small).values
+def _bias(small: TriangularMap, nodes: Stored) -> Array:
+    return jax.grad(lambda T: pullback_loss(T, StandardNormal(T.dim), nodes)[0])(small).values

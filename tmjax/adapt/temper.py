@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from tmjax.adapt.density_points import Record, wide_points
-from tmjax.adapt.density_rounds import Bar, require_eager
+from tmjax.adapt.density_rounds import require_eager
 from tmjax.core.arrays import as_count, cast, common_dtype
 from tmjax.core.checkpoint import Interrupted
 from tmjax.core.chunks import map_chunks
 from tmjax.core.jit import jit
+from tmjax.core.progress import Bar
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.distributions import LogDensity, trace_density
 from tmjax.fit.common import Fit, as_template
@@ -85,24 +86,20 @@ def fit_tempered(
     path = _Path(as_template(cast(T, dtype), True)[0], log_density, base, dtype)
 
     done: list[tuple[float, Fit]] = []
-    current, beta, bar = path.start, 0.0, Bar(progress, "temperature")
+    current, beta = path.start, 0.0
     try:
-        while beta < 1:
-            current, beta = path.advance(current, beta, ess, most - len(done))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ConvergenceWarning)
-                fit = fit_density(
-                    current, partial(path.tempered, np.asarray(beta, dtype)), rule, progress=False, **options
-                )
-            done.append((beta, fit))
-            current = current.with_inner(fit.inner)
-            bar.show(len(done), f"beta {beta:.3g}")
+        with Bar(0, "temperature", progress) as bar, warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            while beta < 1:
+                current, beta = path.advance(current, beta, ess, most - len(done))
+                target = partial(path.tempered, np.asarray(beta, dtype))
+                done.append((beta, fit := fit_density(current, target, rule, progress=False, **options)))
+                current = current.with_inner(fit.inner)
+                bar.show(len(done), f"beta {beta:.3g}")
     except KeyboardInterrupt:
         if not done:
             raise KeyboardInterrupt from None  # A fit that was cut short is not of the user's target or map.
         raise Interrupted(path.result(done, status=Status(jnp.int32(Reason.INTERRUPTED)))) from None
-    finally:
-        bar.close()
     result = path.result(done)
     result.warn_unless_converged("fit_tempered", stacklevel=2)
     return result
