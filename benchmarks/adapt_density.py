@@ -70,7 +70,7 @@ def posterior(method, dim, draws):
     return {
         "NUTS": nuts,
         "laplace": lambda: tm.Pushforward(tm.laplace(target, dim)).sample(key, draws),
-        "fit_lazy": lambda: tm.fit_lazy(key, target, dim, tol=0.02, progress=False).distribution.sample(key, draws),
+        "fit_lazy": lambda: tm.fit_lazy(key, target, dim, progress=False).distribution.sample(key, draws),
     }[method], summary
 
 

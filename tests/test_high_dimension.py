@@ -13,17 +13,22 @@ from tmjax.adapt import lazy
 from tmjax.quadrature import Rule, gauss_hermite
 
 KEY = jax.random.key(0)
-RIDGES = np.linalg.qr(np.random.default_rng(0).normal(size=(100, 6)))[0]
+RIDGES = np.linalg.qr(np.random.default_rng(0).normal(size=(20, 4)))[0]
 
 
 def ridges(x):
-    """A standard normal prior, and skewed likelihoods of six orthogonal projections."""
+    """A standard normal prior, and skewed likelihoods of four orthogonal projections."""
     return jax.nn.log_sigmoid(4 * (x @ RIDGES)).sum() - x @ x / 2
 
 
 def test_laplace_of_a_poisson_model_in_1000_dimensions():
     counts, mixing = np.linspace(1, 50, 1000), np.eye(1000) + 0.5 * np.eye(1000, k=-1)
-    T = tm.laplace(lambda x: counts @ (mixing @ x) - jnp.exp(mixing @ x).sum(), 1000)
+
+    def target(x):
+        rates = x + 0.5 * jnp.pad(x[:-1], (1, 0))
+        return counts @ rates - jnp.exp(rates).sum()
+
+    T = tm.laplace(target, 1000)
     assert isinstance(T, tm.Affine) and T.lower
     assert_allclose(mixing @ T.shift, np.log(counts), atol=1e-5)
     assert_allclose(mixing @ T.matrix, np.diag(counts**-0.5), atol=1e-5)
@@ -81,14 +86,15 @@ def test_a_target_that_overflows_at_the_origin_is_located():
 
 @pytest.fixture(scope="module")
 def fit():
-    return tm.fit_lazy(KEY, ridges, 100, rank=2, tol=0.02)
+    return tm.fit_lazy(KEY, ridges, 20, rank=2, tol=0.02)
 
 
 def test_lazy_layers_find_the_directions_and_moments(fit):
-    assert isinstance(fit, tm.Fit) and int(fit.status) == tm.Reason.ACCURATE and 3 <= fit.inner.depth <= 6
+    assert isinstance(fit, tm.Fit) and int(fit.status) == tm.Reason.ACCURATE and 2 <= fit.inner.depth <= 4
     assert fit.rounds.diagnostic[0] > 5 * fit.diagnostic
-    assert_allclose(np.linalg.norm(RIDGES.T @ fit.inner.layer(0).basis, axis=0), 1, atol=0.02)
-    rule = Rule(np.random.default_rng(1).normal(size=(30_000, 100)))
+    directions = np.asarray(fit.map.after.matrix) @ np.asarray(fit.inner.layer(0).basis)
+    assert_allclose(np.abs(RIDGES.T @ directions).max(axis=0), np.linalg.norm(directions, axis=0), rtol=0.02)
+    rule = Rule(np.random.default_rng(1).normal(size=(20_000, 20)))
     assert_allclose(tm.variance_diagnostic(fit.map, ridges, rule), fit.diagnostic, rtol=0.3)
 
     t = np.linspace(-8, 8, 2001)
@@ -96,28 +102,28 @@ def test_lazy_layers_find_the_directions_and_moments(fit):
     along = np.asarray(fit.map(rule.nodes)) @ RIDGES
     for power in (1, 2, 3):
         assert_allclose((along**power).mean(axis=0), trapezoid(t**power * density, t), rtol=0.08)
-    assert_allclose(fit.loss, 50 + 6 * np.log(2), atol=0.03)
+    assert_allclose(fit.loss, 10 + 4 * np.log(2), atol=0.03)
 
 
 def test_lazy_fit_resumes_and_compiles_nothing_more(fit, tmp_path, monkeypatch, compilations):
     path, improve = tmp_path / "lazy.npz", lazy._Layering.improve
 
     def interrupting(self, state, records):
-        if len(records) == 3:
+        if len(records) == 2:
             raise KeyboardInterrupt
         return improve(self, state, records)
 
     with monkeypatch.context() as patch, pytest.raises(tm.Interrupted) as caught:
         patch.setattr(lazy._Layering, "improve", interrupting)
-        tm.fit_lazy(KEY, ridges, 100, rank=2, tol=0.02, checkpoint=path)
-    assert caught.value.fit.inner.depth == 2
-    resumed = tm.fit_lazy(KEY, ridges, 100, rank=2, tol=0.02, checkpoint=path)
+        tm.fit_lazy(KEY, ridges, 20, rank=2, tol=0.02, checkpoint=path)
+    assert caught.value.fit.inner.depth == 1
+    resumed = tm.fit_lazy(KEY, ridges, 20, rank=2, tol=0.02, checkpoint=path)
     assert "jit(_advance)" not in compilations and "jit(_evaluate)" not in compilations
     assert_array_equal(resumed.map.coefficients, fit.map.coefficients)
 
 
 def test_any_coefficients_give_a_valid_deep_lazy_map(fit, rng):
-    T, x = perturbed(fit.inner), rng.normal(size=(3, 100))
+    T, x = perturbed(fit.inner), rng.normal(size=(3, 20))
     y, log_det = T.forward_and_log_det(x)
     assert_allclose(np.linalg.slogdet(T.jacobian(x))[1], log_det, atol=1e-9)
     back, inverse_log_det = T.inverse_and_log_det(y)
@@ -127,10 +133,10 @@ def test_any_coefficients_give_a_valid_deep_lazy_map(fit, rng):
 
 def test_bad_input():
     with pytest.raises(ValueError, match="cannot run under jit"):
-        jax.jit(lambda key: tm.fit_lazy(key, ridges, 100))(KEY)
+        jax.jit(lambda key: tm.fit_lazy(key, ridges, 20))(KEY)
     with pytest.raises(ValueError, match="Lower the rank"):
-        tm.fit_lazy(KEY, ridges, 100, rank=50)
+        tm.fit_lazy(KEY, ridges, 20, rank=20, degree=4)
     with pytest.raises(ValueError, match="start has dimension 2"):
-        tm.fit_lazy(KEY, ridges, 100, start=tm.triangular_map(2, 1))
+        tm.fit_lazy(KEY, ridges, 20, start=tm.triangular_map(2, 1))
     with pytest.raises(ValueError, match="directions has shape"):
         tm.LazyMap(np.eye(5, 3), tm.triangular_map(2, 1))

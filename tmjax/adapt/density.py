@@ -21,7 +21,7 @@ from tmjax.fit.vetting import _MISSED, _SPACING, _far_grid
 MAX_DIM = 64
 
 _FRESH_POINTS = 32 * CHUNK
-_FEWEST_NODES = 8 * CHUNK
+_FEWEST_NODES = 4 * CHUNK
 _MOST_NUMBERS = 2**25  # in the matrix of derivatives, unless that leaves too few nodes
 _NODES_PER_PARAMETER = 8
 _MOST_PLENTY = 8
