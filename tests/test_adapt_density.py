@@ -127,7 +127,9 @@ def test_wide_points_have_normal_moments(dim, rng):
 
 def test_a_missed_mode_is_not_called_accurate():
     with pytest.warns(tm.ConvergenceWarning, match="another mode"):
-        fit = tm.adapt_density(KEY, lambda x: jnp.logaddexp(-((x[0] - 1) ** 2) / 2, -((x[0] + 16) ** 2) / 2), 1, max_degree=2)
+        fit = tm.adapt_density(
+            KEY, lambda x: jnp.logaddexp(-((x[0] - 1) ** 2) / 2, -((x[0] + 16) ** 2) / 2), 1, max_degree=2
+        )
     assert not fit.converged
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import logsumexp
@@ -93,7 +94,7 @@ class _Growth(Search):
         stage = locate(Energy(self.target, None), self.dim, self.dtype, True)
         model = Model.of(stage)
         if not np.isfinite((record := self.measure(model)).loss):
-            _explain_start(stage, self.target, self.fresh.z)
+            _explain_start(stage, self.target, jnp.asarray(self.fresh.z))
         return _state(model, 1), record
 
     def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:

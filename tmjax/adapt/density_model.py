@@ -154,7 +154,7 @@ def jacobian(terms: Terms, pullback: Pullback) -> np.ndarray:
 
 
 @jit_static(1)
-def _table(z: Array, degree: int) -> Array:
+def _table(z: Any, degree: int) -> Array:
     """The functions that offsets use and those that slopes use, ``(2, degree + 1, dim, n)``."""
     return jnp.stack([jnp.stack(basis.functions(z, degree)) for basis in (_BASIS, _BASIS.for_slope(own=False))])
 
@@ -165,13 +165,13 @@ def _plan(degree: int, rectifier: str) -> Plan:
 
 
 @jit_static(5)
-def _pull(b: Array, z: Array, shift: Array, factor: Array, target: Any, rectifier: str) -> tuple[Array, ...]:
+def _pull(b: Any, z: Any, shift: Any, factor: Any, target: Any, rectifier: str) -> tuple[Array, ...]:
     plan = _plan(len(b) - 1, rectifier)
     assert plan.integral is not None
     integral, inside = plan.integral, clamp(z, plan.integral.bound)
 
     def total(b: Array) -> tuple[Array, tuple[Array, ...]]:
-        def add(area: Array, node: Array) -> tuple[Array, None]:
+        def add(area: Array, node: Any) -> tuple[Array, None]:
             return area + node[1] * integral.slope(integral.h(b[1:], node[0] * inside)), None
 
         # `Plan.component` unrolls this Gauss rule, and its gradient at degree 10 then takes seconds to compile.

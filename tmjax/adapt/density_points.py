@@ -9,6 +9,7 @@ from scipy.special import ndtr
 
 from tmjax.core.arrays import check_key
 
+_SALT = 0x7F4A7C15  # Without it, key 0 would draw nodes equal to the data that users simulate from NumPy's seed 0.
 _WIDE = 2.0
 _FARTHEST = 5.5  # One standard normal number in 26 million is larger.
 
@@ -41,7 +42,7 @@ class Record(NamedTuple):
 def as_seed(key: Array) -> list[int]:
     """The numbers in a key, from which NumPy draws nodes of any shape with nothing to compile."""
     check_key(key)
-    return np.asarray(jax.random.key_data(key)).tolist()
+    return [_SALT, *np.asarray(jax.random.key_data(key)).tolist()]
 
 
 def wide_points(rng: np.random.Generator, n: int, dim: int) -> tuple[np.ndarray, np.ndarray]:

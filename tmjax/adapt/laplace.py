@@ -84,7 +84,7 @@ def approximate(energy: Energy, dim: int, dtype: Any, start: Any = None) -> Appr
 
 
 @jit
-def _from(energy: Energy, start: Array, wanted: Array) -> Approximation:
+def _from(energy: Energy, start: Array, wanted: Any) -> Approximation:
     fixed, start = jax.lax.stop_gradient((energy, start))
 
     def improve(state: tuple[Array, _Quadratic, Array, Array]) -> Any:

@@ -217,26 +217,26 @@ class _Layering(Search):
         if len(state["values"]) == self.most or has_stalled(records, _PATIENCE):
             return None
         pulled, z, rank = self.pulled(state), self.normal(len(records), 0), self.small.dim
-        basis = choose_directions(z, np.asarray(_evaluate(pulled, z)[1], float) + z, rank, self.degree)
+        basis = choose_directions(z, np.asarray(_evaluate(pulled, z)[1], np.float64) + z, rank, self.degree)
 
         # Within the subspace the nodes are evenly spread; across it they come in opposite pairs.
         along, weights = wide_points(np.random.default_rng([*self.seed, len(records), 1]), self.n // 2, rank)
         across = self.normal(len(records), 2)[: self.n // 2]
         across, inside = across - across @ basis @ basis.T, along @ basis.T
         arrays = basis, np.concatenate([inside + across, inside - across]), np.tile(weights / 2, 2), along, weights
-        basis, nodes, weights, *own = (array.astype(self.dtype) for array in arrays)
+        directions, nodes, node_weights, *own = (jnp.asarray(array.astype(self.dtype)) for array in arrays)
         objective = _NextLayer(
             self.small.values,
-            LazyMap(basis, self.small),
+            LazyMap(directions, self.small),
             pulled,
-            Stored(nodes, weights),
+            Stored(nodes, node_weights),
             _bias(self.small, Stored(*own)),
         )
         values, minimum = minimize(objective, Settings.check(None, 3e-3, 100, {"progress": False}))
 
         if int(minimum.status) == Reason.INTERRUPTED:
             raise KeyboardInterrupt
-        new = {"directions": basis, "values": np.asarray(values)}
+        new = {"directions": np.asarray(directions), "values": np.asarray(values)}
         state = state | {name: np.concatenate([state[name], array[None]]) for name, array in new.items()}
         gradient_norm = np.asarray(minimum.history.gradient_norm)[int(minimum.steps)]
         account = {"nodes": self.n, "gradient_norm": float(gradient_norm), "evaluations": int(minimum.evaluations.loss)}
@@ -253,7 +253,7 @@ def _gaussian(energy: Energy, dim: int, dtype: Any) -> Affine:
 
 
 @jit
-def _evaluate(pulled: _Pulled, z: Array) -> tuple[Array, Array]:
+def _evaluate(pulled: _Pulled, z: Any) -> tuple[Array, Array]:
     return map_chunks(pulled.value_and_gradient, z, pulled.stack.width)
 
 

@@ -154,8 +154,8 @@ class _Path:
         diagnostic = Record.measure(target + log_det, z, weights).diagnostic
         figures = (jnp.asarray(np.asarray(a, self.dtype)) for a in (diagnostic, [beta for beta, _ in done]))
         inner = jax.tree.unflatten(jax.tree.structure(self.given), jax.tree.leaves(T.inner))
-        fields = vars(done[-1][1]) | {"map": Standardized(inner, None, T.after), "inner": inner} | changes
-        return TemperedFit(**fields, **dict(zip(("diagnostic", "temperatures"), figures)))
+        fields: Any = vars(done[-1][1]) | {"map": Standardized(inner, None, T.after), "inner": inner} | changes
+        return TemperedFit(**fields, diagnostic=next(figures), temperatures=next(figures))
 
 
 def _moved(stage: Affine, y: np.ndarray, old: np.ndarray, new: np.ndarray) -> Affine:
@@ -165,7 +165,7 @@ def _moved(stage: Affine, y: np.ndarray, old: np.ndarray, new: np.ndarray) -> Af
     roots = []
     for weights in (old, new):
         centred = (y - weights @ y) * np.sqrt(weights)[:, None]
-        root = np.linalg.qr(centred, mode="r").T if dense else np.linalg.norm(centred, axis=0)
+        root = np.transpose(np.linalg.qr(centred, mode="r")) if dense else np.linalg.norm(centred, axis=0)
         roots.append(root * np.sign(np.diagonal(root)) if dense else root)
     if dense:
         matrix, before = matrix @ np.linalg.solve(roots[0].T, roots[1].T).T, matrix
@@ -177,7 +177,7 @@ def _moved(stage: Affine, y: np.ndarray, old: np.ndarray, new: np.ndarray) -> Af
 
 
 @jit
-def _evaluate(inner: Map, stage: Map, target: Energy, base: Energy, z: Array) -> tuple[Array, ...]:
+def _evaluate(inner: Map, stage: Any, target: Energy, base: Energy, z: Any) -> tuple[Array, ...]:
     """The points before the stage, the whole log-determinant, and both log-densities."""
 
     def chunk(z: Array) -> tuple[Array, ...]:

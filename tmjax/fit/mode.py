@@ -75,7 +75,7 @@ def finite_start(energy: Callable[[Array], Array], start: Array, wanted: Any) ->
     rays = [np.zeros((1, dim)), np.ones((1, dim)), rising, signs, np.abs(spread), spread * 10 ** (2 * spread[::-1])]
     directions = jnp.asarray(np.concatenate(rays), start.dtype)
 
-    def look(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def look(state: tuple[Array, ...]) -> Any:
         return *line_minimum(energy, start, directions[state[2]]), state[2] + 1
 
     def lost(state: tuple[Array, ...]) -> Array:
