@@ -93,7 +93,8 @@ def test_lazy_layers_find_the_directions_and_moments(fit):
     assert isinstance(fit, tm.Fit) and int(fit.status) == tm.Reason.ACCURATE and 2 <= fit.inner.depth <= 4
     assert fit.rounds.diagnostic[0] > 5 * fit.diagnostic
     directions = np.asarray(fit.map.after.matrix) @ np.asarray(fit.inner.layer(0).basis)
-    assert_allclose(np.abs(RIDGES.T @ directions).max(axis=0), np.linalg.norm(directions, axis=0), rtol=0.02)
+    held = np.linalg.norm(RIDGES.T @ np.linalg.qr(directions)[0], axis=1) ** 2
+    assert_allclose(np.sort(held), [0, 0, 1, 1], atol=0.04)  # two whole ridges, not a blend of all four
     rule = Rule(np.random.default_rng(1).normal(size=(20_000, 20)))
     assert_allclose(tm.variance_diagnostic(fit.map, ridges, rule), fit.diagnostic, rtol=0.3)
 
