@@ -1,6 +1,10 @@
 """Transport maps in JAX."""
 
 from tmjax import basis, examples, gp, grid, ot, plot, quadrature
+from tmjax.adapt.density import adapt_density
+from tmjax.adapt.laplace import laplace
+from tmjax.adapt.lazy import fit_lazy
+from tmjax.adapt.temper import fit_tempered
 from tmjax.core.archive import FileError
 from tmjax.core.checkpoint import Interrupted
 from tmjax.core.warnings import ConvergenceWarning
@@ -25,6 +29,7 @@ from tmjax.maps.bounded import Bounded
 from tmjax.maps.compose import Compose, Inverse
 from tmjax.maps.folds import FoldWarning
 from tmjax.maps.function import FunctionMap
+from tmjax.maps.lazy import LazyMap
 from tmjax.maps.neural import NeuralMap
 from tmjax.maps.triangular.build import triangular_map
 from tmjax.maps.triangular.map import TriangularMap
@@ -43,6 +48,7 @@ __all__ = [
     "FunctionMap",
     "Interrupted",
     "Inverse",
+    "LazyMap",
     "Map",
     "MongeFit",
     "NeuralMap",
@@ -53,18 +59,22 @@ __all__ = [
     "StandardNormal",
     "TrainingError",
     "TriangularMap",
+    "adapt_density",
     "basis",
     "density_loss",
     "examples",
     "fit_density",
+    "fit_lazy",
     "fit_many",
     "fit_monge",
     "fit_samples",
+    "fit_tempered",
     "gp",
     "grid",
     "host_density",
     "importance_sample",
     "independence_metropolis",
+    "laplace",
     "load",
     "load_xml",
     "monge_gap",

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import logsumexp
 
 from tmjax.adapt.density_model import CHUNK, Model, Points
 from tmjax.adapt.density_points import Record, as_seed, has_stalled, scores, wide_points
@@ -14,10 +13,10 @@ from tmjax.adapt.density_rounds import AdaptiveFit, Arrays, Search, require_eage
 from tmjax.core.archive import PathLike
 from tmjax.core.arrays import as_count, common_dtype
 from tmjax.distributions import LogDensity, trace_density
-from tmjax.fit.density import _explain_start
+from tmjax.fit.density import explain_start
 from tmjax.fit.locate import Energy, locate
 from tmjax.fit.standardize import Standardized
-from tmjax.fit.vetting import _MISSED, _SPACING, _far_grid
+from tmjax.fit.vetting import far_grid, has_mass_beyond
 
 MAX_DIM = 64
 
@@ -94,7 +93,7 @@ class _Growth(Search):
         stage = locate(Energy(self.target, None), self.dim, self.dtype, True)
         model = Model.of(stage)
         if not np.isfinite((record := self.measure(model)).loss):
-            _explain_start(stage, self.target, jnp.asarray(self.fresh.z))
+            explain_start(stage, self.target, jnp.asarray(self.fresh.z))
         return _state(model, 1), record
 
     def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:
@@ -133,18 +132,14 @@ class _Growth(Search):
         return new_state, record
 
     def misses_mass(self, state: Arrays, record: Record) -> bool:
-        if not len(grid := _far_grid(self.dim)):
+        if not len(grid := far_grid(self.dim)):
             return False
-        model, far = (
-            _model(state),
-            Points(np.resize(grid, (CHUNK, self.dim)), np.ones(CHUNK), self.target, self.degree, self.dtype),
-        )
+        model = _model(state)
+        far = Points(np.resize(grid, (CHUNK, self.dim)), np.ones(CHUNK), self.target, self.degree, self.dtype)
         values = far.pull(model, far.terms(model.components, model.degrees), relaxed=False).log_density[: len(grid)]
         log_evidence = self.dim * (1 + np.log(2 * np.pi)) / 2 - record.loss
-        return bool(
-            logsumexp(np.where(np.isfinite(values), values, -np.inf)) - log_evidence
-            > np.log(_MISSED / _SPACING**self.dim)
-        )
+        relative = np.where(np.isfinite(values), values - log_evidence, -np.inf)
+        return bool(has_mass_beyond(np.exp(np.minimum(relative, 0)), self.dim))
 
     def solution(self, state: Arrays) -> Standardized:
         return _model(state).as_map(self.dtype)

@@ -22,7 +22,7 @@ from tmjax.core.arrays import as_count, cast, common_dtype
 from tmjax.core.chunks import map_chunks
 from tmjax.core.jit import jit
 from tmjax.distributions import Distribution, LogDensity, StandardNormal, trace_density
-from tmjax.fit.density import _explain_start
+from tmjax.fit.density import explain_start
 from tmjax.fit.locate import Energy, locate
 from tmjax.fit.losses import pullback_loss
 from tmjax.fit.minimize import Objective, Settings, minimize
@@ -210,7 +210,7 @@ class _Layering(Search):
             stage = _gaussian(Energy(self.target, None), self.dim, self.dtype)
             state |= {"shift": np.asarray(stage.shift), "factor": np.asarray(stage.matrix)}
         if not np.isfinite((record := self.measure(state)).loss):
-            _explain_start(self.stage_of(state), self.target, jnp.asarray(np.concatenate(self.fresh)))
+            explain_start(self.stage_of(state), self.target, jnp.asarray(np.concatenate(self.fresh)))
         return state, record
 
     def improve(self, state: Arrays, records: list[Record]) -> tuple[Arrays, Record] | None:

@@ -20,7 +20,7 @@ from tmjax.core.progress import Bar
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.distributions import LogDensity, trace_density
 from tmjax.fit.common import Fit, as_template
-from tmjax.fit.density import _explain_start, fit_density
+from tmjax.fit.density import explain_start, fit_density
 from tmjax.fit.locate import Energy, locate
 from tmjax.fit.standardize import Standardized, split_core
 from tmjax.fit.status import Reason, Status
@@ -135,7 +135,7 @@ class _Path:
         z, weights = self.points
         y, _, target, base = self.evaluate(T, z)
         if not (finite := np.isfinite(target - base)).any():
-            _explain_start(T, lambda x: -self.target(x[None])[0], jnp.asarray(z, self.dtype))
+            explain_start(T, lambda x: -self.target(x[None])[0], jnp.asarray(z, self.dtype))
         y, weights, ratio = y[finite], weights[finite] / weights[finite].sum(), (target - base)[finite]
         low, high = -100.0, np.log(1 - beta)
         for _ in range(30):  # Bisect on the logarithm of the step.

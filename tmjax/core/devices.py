@@ -36,8 +36,10 @@ def member_by_member(function: Function) -> Function:
 
     @wraps(function)
     def batched(*args: Any) -> Any:
-        alone = on_cpu() and jax.device_count() == 1
-        return (jax.custom_batching.sequential_vmap(function) if alone else function)(*args)
+        if not on_cpu() or jax.device_count() > 1:
+            return function(*args)
+        arrays, static = eqx.partition(args, eqx.is_array)
+        return jax.custom_batching.sequential_vmap(lambda arrays: function(*eqx.combine(arrays, static)))(arrays)
 
     return cast(Function, batched)
 

@@ -89,7 +89,7 @@ def fit_density(
     if needs_stages:
         template = _with_stages(template.inner, target, nodes, reference)
 
-    explain = partial(_explain_start, target=target, nodes=nodes.points)
+    explain = partial(explain_start, target=target, nodes=nodes.points)
     fit = solve(Problem(template, penalties, target, nodes, reference, False, draw, key, explain), settings)
     if not callable(rule):
         checked = fit, target, nodes, penalties
@@ -108,7 +108,7 @@ def _with_stages(T: Map, target: Any, nodes: Stored, reference: Distribution) ->
     return Standardized(T, before, locate(energy, T.dim, nodes.points.dtype, T.is_dense))
 
 
-def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:
+def explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:
     x, log_det = T.forward_and_log_det(nodes)
     values, gradients = jax.vmap(jax.value_and_grad(target))(x)
     if is_traced(values):

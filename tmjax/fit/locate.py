@@ -14,6 +14,7 @@ from jax import Array
 from tmjax.core.algebra import matmul, select
 from tmjax.core.arrays import is_traced
 from tmjax.core.chunks import map_chunks
+from tmjax.core.devices import member_by_member
 from tmjax.core.jit import jit_static
 from tmjax.core.module import Module
 from tmjax.fit.mode import find_mode, newton_step
@@ -69,12 +70,14 @@ def locate(energy: Energy, dim: int, dtype: Any, dense: bool, *, precise: bool =
 
 
 @jit_static(2, 3)
+@member_by_member
 def mode_of(energy: Energy, wanted: Array, dim: int, dtype: Any) -> tuple[Array, Array]:
     """`find_mode` from the origin, compiled."""
     return find_mode(energy, jnp.zeros(dim, dtype), wanted)
 
 
 @jit_static(4, 5)
+@member_by_member
 def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, precise: bool) -> tuple[_Frame, Array]:
     """The best Gaussian found from this start, and whether that is still far from stationary."""
     dim = len(shift)
@@ -87,7 +90,7 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, p
             values, pull = jax.vjp(lambda z: energy(Affine(shift, factor, lower=True).push(z)[0]), z)
             return values, pull(jnp.ones_like(values))[0]
 
-        values, slopes = map_chunks(chunk, nodes, 8 * dim)
+        values, slopes = map_chunks(chunk, nodes, max(8 * dim, getattr(energy.target, "width", 1)))
         hessian = matmul(slopes.T, nodes) / len(nodes) if full else (slopes * nodes).mean(axis=0)  # Stein's identity
         hessian = jnp.tril(hessian) + jnp.tril(hessian, -1).T if full else hessian  # the half that moves the factor
         divergence = values.mean() - jnp.log(_diagonal(factor)).sum()
@@ -98,7 +101,9 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, p
         accept = jnp.isfinite(new.divergence + new.hessian.sum()) & (new.divergence < s.frame.divergence)
         frame = select(accept, new, s.frame)
         damping = jnp.where(accept, jnp.minimum(2 * s.damping, 1), s.damping / 4)
-        step = newton_step(frame.gradient, frame.hessian)
+        # A noisy Hessian can be nearly singular, and then no fraction of its step is any good.
+        ridge = (1 - damping) * jnp.abs(_diagonal(frame.hessian))
+        step = newton_step(frame.gradient, frame.hessian + (jnp.diag(ridge) if full else ridge))
         # Where the energy is nearly flat, a Newton step means nothing beyond the frame that measured it.
         step = step / jnp.maximum(jnp.where(_diagonal(frame.hessian) < 0.01, jnp.abs(step), 0).max() / 8, 1)
         stretch, change = _stretch(frame.hessian, damping, dense)
@@ -120,7 +125,7 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, p
 
 def _nodes(dim: int, full: bool, precise: bool) -> np.ndarray:
     """Fixed points with mean 0 and unit covariance. Unlike a Gauss rule's, none is heavy enough to rule an average."""
-    rng = np.random.default_rng(0x2545F491 if precise else 0)  # Nodes equal to data simulated from seed 0 add bias.
+    rng = np.random.default_rng(0x2545F491)  # Nodes equal to data simulated from a small seed would add bias.
     half = rng.normal(size=((64 + 2 * dim * full) * (16 if precise else 1), dim)).clip(-2.5, 2.5)
     half = np.linalg.qr(half)[0] * len(half) ** 0.5 if full else half / np.sqrt((half**2).mean(axis=0))
     return np.concatenate([half, -half])

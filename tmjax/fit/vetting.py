@@ -34,7 +34,7 @@ def vet(fit: Fit, target: Any, nodes: Stored, penalties: Penalties) -> Status:
     """A fit's status, unless that claims success for a map that has overfitted its nodes or passed over a mode."""
     T, reference, dtype = fit.map, fit.reference, fit.loss.dtype
     if isinstance(reference, StandardNormal):
-        fresh, weights, far = (jnp.asarray(a, dtype) for a in (*_wide_normal(T.dim), _far_grid(T.dim)))
+        fresh, weights, far = (jnp.asarray(a, dtype) for a in (*_wide_normal(T.dim), far_grid(T.dim)))
     else:  # The draws only serve the check, so any fixed key will do.
         fresh = reference.draw(jax.random.key(0), _FRESH, dtype)[0]
         weights, far = jnp.full(_FRESH, 1 / _FRESH, dtype), fresh[:0]
@@ -54,10 +54,14 @@ def vet(fit: Fit, target: Any, nodes: Stored, penalties: Penalties) -> Status:
         own = dot(jnp.abs(nodes.weights), shortfall[-revisited:] ** 2)
         overfitted |= (variance > _POOR) & (variance > _FLATTERY * own)
     # A map that misses a mode can look exact to the variance diagnostic. Any worse map is left to that.
-    beyond = jnp.exp(pulled[_FRESH : _FRESH + len(far)]).sum() * _SPACING ** min(T.dim, 2)
-    missed = (variance < _LOOKS_EXACT) & (beyond > _MISSED)
+    missed = (variance < _LOOKS_EXACT) & has_mass_beyond(jnp.exp(pulled[_FRESH : _FRESH + len(far)]), T.dim)
     code = first_reason((overfitted, Reason.OVERFITTED), (missed, Reason.MISSED_MASS))
     return Status(jnp.where(fit.converged & (overfitted | missed), code, fit.status.code))
+
+
+def has_mass_beyond(density: Any, dim: int) -> Any:
+    """Whether a pullback's density at the points of `far_grid`, over the mass of its bulk, adds up to much."""
+    return density.sum() * _SPACING ** min(dim, 2) > _MISSED
 
 
 @lru_cache(maxsize=8)
@@ -68,7 +72,7 @@ def _wide_normal(dim: int) -> tuple[np.ndarray, np.ndarray]:
     return scale * z, softmax((1 - scale**2) * (z**2).sum(axis=1) / 2)
 
 
-def _far_grid(dim: int) -> np.ndarray:
+def far_grid(dim: int) -> np.ndarray:
     """A grid beyond the bulk of the normal, in the dimensions where one is affordable."""
     if dim > 2:
         return np.zeros((0, dim))

@@ -22,7 +22,7 @@ from tmjax.grid.axes import Axes, as_axes, log_integral, log_weights, mesh
 from tmjax.maps.base import can_see_folds
 
 
-class _Source(Module):
+class Source(Module):
     """What a `GridDensity` came from, so that a slice between its grid lines is exact.
 
     It is `target` on `axes`, less `shift` in the logarithm. An axis of one value is held there, those in `kept` are
@@ -72,7 +72,7 @@ class GridDensity(Module):
 
     axes: Axes
     log_values: Array
-    source: _Source | None = eqx.field(default=None, repr=False)
+    source: Source | None = eqx.field(default=None, repr=False)
 
     @property
     def dim(self) -> int:
@@ -196,7 +196,7 @@ def density(target: Any, axes: Any, *, tol: float | None = 1e-3) -> GridDensity:
             f"target must be a distribution or a log-density, but is a {type(target).__name__}. "
             "For a table of values, use from_values."
         )
-    source = _Source(target, axes, np.zeros((), axes[0].dtype), tuple(range(len(axes))), tol and float(tol))
+    source = Source(target, axes, np.zeros((), axes[0].dtype), tuple(range(len(axes))), tol and float(tol))
     log_values, problem = source.evaluate(whole=True)
     coverage.warn(problem)
     return GridDensity(axes, log_values, source)

@@ -31,7 +31,7 @@ from tmjax.gp.latents import Latent
 from tmjax.gp.posterior import Posterior
 from tmjax.gp.processes import Coefficient, Process, Summand, Varying
 from tmjax.gp.vectors import Term, Vector
-from tmjax.grid.densities import GridDensity, _Source
+from tmjax.grid.densities import GridDensity, Source
 from tmjax.inference.hamiltonian import NutsChains
 from tmjax.inference.importance import WeightedDraws
 from tmjax.inference.metropolis import MetropolisChains
@@ -107,7 +107,7 @@ _SUMMAND = {
     "name": str,
     "along": tuple[str | int | tuple[str | int | None, ...] | None, ...],
 }
-_GRID = {"axes": tuple, "log_values": Numbers("", "x", "x y", "x y z"), "source": _Source | None}
+_GRID = {"axes": tuple, "log_values": Numbers("", "x", "x y", "x y z"), "source": Source | None}
 _GRID_SOURCE = {"target": object, "axes": tuple, "shift": NUMBER, "kept": tuple[int, ...], "tol": float | None}
 
 KINDS = [
@@ -144,7 +144,7 @@ KINDS = [
     Kind("normal", Normal, _NORMAL, checks.normal),
     Kind("rule", Rule, {"nodes": Numbers("n dim"), "weights": Numbers("n"), "standard": bool}),
     Kind("grid_density", GridDensity, _GRID, checks.grid_density),
-    Kind("grid_source", _Source, _GRID_SOURCE, checks.grid_source),
+    Kind("grid_source", Source, _GRID_SOURCE, checks.grid_source),
     # Fits
     Kind("status", Status, {"code": COUNT}, checks.status),
     Kind("evaluations", Evaluations, {"loss": COUNT, "gradient": COUNT, "hessian": COUNT}),
