@@ -100,18 +100,23 @@ def _for_each(value: Any, dim: int, name: str) -> list[Any]:
     return values
 
 
+def as_graph(graph: Any, dim: int, ordered: bool = True) -> np.ndarray:
+    """Check a graph. If the variables are `ordered`, no edge may lead only from a later one to an earlier one."""
+    graph = np.asarray(graph)
+    if graph.shape != (dim, dim) or not ((graph == 0) | (graph == 1)).all():
+        raise ValueError(f"graph must be a boolean ({dim}, {dim}) matrix, but is {graph.dtype} {graph.shape}.")
+    if ordered and len(stray := np.argwhere(np.triu(graph > graph.T))):
+        raise ValueError(
+            f"graph[{stray[0, 0]}, {stray[0, 1]}] is set, but a component can use only earlier variables. "
+            "Entry [k, j] lets component k use variable j < k: pass graph.T, or np.tril(graph)."
+        )
+    return graph.astype(bool)
+
+
 def _by_degree(dim: int, degree: Any, graph: Any, terms: str) -> Selection:
     make = choose(_TERMS, terms, "terms")
     degrees = [as_count(d, "degree", 1, MAX_DEGREE) for d in _for_each(degree, dim, "degree")]
-    if graph is not None:
-        graph = np.asarray(graph)
-        if graph.shape != (dim, dim) or not ((graph == 0) | (graph == 1)).all():
-            raise ValueError(f"graph must be a boolean ({dim}, {dim}) matrix, but is {graph.dtype} {graph.shape}.")
-        if len(stray := np.argwhere(np.triu(graph > graph.T))):
-            raise ValueError(
-                f"graph[{stray[0, 0]}, {stray[0, 1]}] is set, but a component can use only earlier variables. "
-                "Entry [k, j] lets component k use variable j < k: pass graph.T, or np.tril(graph)."
-            )
+    graph = None if graph is None else as_graph(graph, dim)
 
     def select(k: int) -> tuple[tuple[int, ...], IndexSet]:
         parents = [] if terms == "diagonal" else range(k) if graph is None else np.flatnonzero(graph[k, :k]).tolist()

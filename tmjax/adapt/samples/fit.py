@@ -1,0 +1,181 @@
+"""The call and its result."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.adapt.samples.assemble import assemble
+from tmjax.adapt.samples.order import propose_orders
+from tmjax.adapt.samples.rows import as_folds, check_independent
+from tmjax.adapt.samples.sweep import Sweep
+from tmjax.core.archive import PathLike
+from tmjax.core.arrays import as_count, as_real, as_rows, as_weights, check_key, common_dtype, is_traced
+from tmjax.core.checkpoint import Checkpoint, Interrupted
+from tmjax.core.jit import is_eager
+from tmjax.distributions import StandardNormal
+from tmjax.fit.common import Fit
+from tmjax.fit.loop import _BAR_DELAY_SECONDS, Monitor, _progress_bar
+from tmjax.fit.losses import sample_loss
+from tmjax.fit.samples import _check_samples
+from tmjax.fit.solvers.base import Evaluations
+from tmjax.fit.status import Reason, Status
+from tmjax.maps.componentwise import Componentwise
+from tmjax.maps.triangular.build import as_graph
+
+MAX_DIM = 1000
+
+
+class AdaptedHistory(NamedTuple):
+    """At the start and after each column: the loss, the largest gradient of any component, and the held-out loss."""
+
+    loss: Array
+    gradient_norm: Array
+    held_out: Array
+
+
+class AdaptedFit(Fit):
+    """The result of `adapt_samples`. A step is the search for one column's terms.
+
+    Attributes:
+        map: from the data to the reference, in the columns and units of the data.
+        inner: the triangular maps inside it, whose variables are the standardised columns in `order`.
+        order: the columns, each of which depends only on those before it.
+    """
+
+    inner: Componentwise
+    history: AdaptedHistory  # type: ignore[assignment]
+    order: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def graph(self) -> np.ndarray:
+        """A boolean ``(dim, dim)`` matrix: [k, j] says whether column k depends on column j. The diagonal is set."""
+        place = np.argsort(self.order)
+        return self.inner.graph[np.ix_(place, place)]
+
+    def __repr__(self) -> str:
+        size, edges = sum(T.values.shape[-1] for T in self.inner.maps), self.graph.sum() - len(self.order)
+        return f"AdaptedFit(loss={self.loss}, status={self.status}, {size} coefficients, {edges} edges)"
+
+
+def adapt_samples(
+    key: Array,
+    samples: Any,
+    weights: Any = None,
+    *,
+    graph: Any = None,
+    max_terms: int | None = None,
+    reorder: bool = False,
+    leading: int = 0,
+    checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+    time_limit: float | None = None,
+) -> AdaptedFit:
+    """Fit a map from the data to the standard normal that chooses its own terms.
+
+    Each component grows downward-closed sets of terms greedily, after Baptista, Marzouk and Zahm, "On the
+    representation and learning of monotone triangular transport maps", and stops when ten-fold cross-validation shows
+    no gain. The call is eager, and works in JAX's default dtype.
+
+    Args:
+        key: draws the folds, and the noise that separates tied values.
+        samples: ``(n, dim)``, or ``(n,)`` in one dimension.
+        weights: ``(n,)`` non-negative numbers, of any sum.
+        graph: a boolean ``(dim, dim)`` matrix whose entry [k, j] lets column k depend on column j < k. With `reorder`,
+            an entry lets whichever of the two comes later depend on the other.
+        max_terms: the most terms, beyond its constants, that a component may take. By default, dim + 100.
+        reorder: whether to try other orders of the columns, and keep the one that validates best.
+        leading: how many of the first columns `reorder` leaves in place, so that one can condition on them.
+        checkpoint: a file in which to keep the finished columns. The same call resumes from it, to the same result.
+        progress: whether to draw a progress bar. By default one appears after 3 seconds.
+        time_limit: the seconds after which to start no further column. Those left are modelled as independent normals.
+
+    Raises:
+        Interrupted: on Ctrl-C. Its `fit` holds the columns finished so far.
+    """
+    if not is_eager() or is_traced((key, samples, weights)):
+        raise ValueError(
+            "adapt_samples chooses the structure of its map from the values of the data, so it cannot run under jit, "
+            "vmap or grad. Call it outside them; its result works inside, and fit_samples(fit.map, samples) refits it."
+        )
+    check_key(key)
+    monitor, dtype = Monitor(progress=progress, time_limit=time_limit), common_dtype(())
+    samples = np.asarray(as_real(samples, "samples"), np.float64)
+    samples = as_rows(samples[:, None] if samples.ndim == 1 else samples, None, "samples")
+    dim = as_count(samples.shape[1], "The number of columns of samples", 1, MAX_DIM)
+    weights = as_weights(weights, len(samples), "weights")
+    leading = as_count(leading, "leading", 0, dim)
+    max_terms = dim + 100 if max_terms is None else as_count(max_terms, "max_terms", 0)
+    _check_samples(samples, weights, dtype)
+    if graph is None:
+        check_independent(samples[weights > 0], dtype)
+    graph = np.ones((dim, dim), bool) if graph is None else as_graph(graph, dim, ordered=not reorder)
+    seed = np.asarray(jax.random.key_data(key))
+    problem = seed, samples, weights, graph, max_terms, bool(reorder), leading, str(dtype)
+    store = Checkpoint(checkpoint, "adapt_samples", problem)
+
+    rows = as_folds(np.random.default_rng(seed), samples, weights, dtype)
+    orders = propose_orders(rows, leading) if reorder else [tuple(range(dim))]
+    sweep = Sweep(rows, orders, graph | graph.T, max_terms, dtype)
+    if (record := store.read()) is not None:
+        sweep.resume(record)
+    try:
+        fit = _result(sweep, _run(sweep, monitor, store), samples, weights)
+    except KeyboardInterrupt:
+        raise Interrupted(_result(sweep, Reason.INTERRUPTED, samples, weights)) from None
+    fit.warn_unless_converged("adapt_samples", stacklevel=2)
+    return fit
+
+
+def _run(sweep: Sweep, monitor: Monitor, store: Checkpoint) -> Reason:
+    bar = None
+    store.write(sweep.record())  # A bad path fails now, not after the work.
+    try:
+        for _ in sweep.steps():
+            if store.due:
+                store.write(sweep.record())
+            if (
+                len(sweep.done) < sweep.total
+                and monitor.time_limit is not None
+                and monitor.elapsed >= monitor.time_limit
+            ):
+                return Reason.TIME_LIMIT
+            if bar is None and (
+                monitor.progress or (monitor.progress is None and monitor.elapsed > _BAR_DELAY_SECONDS)
+            ):
+                bar = _progress_bar(sweep.total)
+            if bar is not None:
+                bar.update(len(sweep.done) - bar.n)
+    finally:
+        store.write(sweep.record())
+        if bar is not None:
+            bar.close()
+    return Reason.BUDGET if any(column.grown.spent for column in sweep.best(sweep.total)[1]) else Reason.VALIDATED
+
+
+def _result(sweep: Sweep, reason: Reason, samples: np.ndarray, weights: np.ndarray) -> AdaptedFit:
+    steps, dtype, n = len(sweep.done), sweep.dtype, sweep.rows.weights.sum()
+    order, columns = sweep.best(steps)
+    warps, grown = zip(*columns)
+    S = assemble(order, warps, [component.coefficients for component in grown], sweep.rows.basis, dtype)
+    loss = sample_loss(S, samples[weights > 0].astype(dtype), weights[weights > 0])
+    history = np.full((3, sweep.total + 1), np.nan, dtype)
+    for step in range(steps + 1):
+        figures = np.array([(g.loss, g.gradient_norm, g.held_out) for _, g in sweep.best(step)[1]])
+        history[:, step] = figures[:, 0].sum() / n, figures[:, 1].max() if step else np.nan, figures[:, 2].sum() / n
+    assert isinstance(S.inner, Componentwise)
+    return AdaptedFit(
+        loss=loss,
+        status=Status(jnp.asarray(np.int32(reason if np.isfinite(loss) else Reason.NOT_FINITE))),
+        steps=jnp.asarray(np.int32(steps)),
+        evaluations=Evaluations(*[jnp.asarray(np.int32(0))] * 3),
+        history=AdaptedHistory(*map(jnp.asarray, history)),
+        map=S,
+        inner=S.inner,
+        reference=StandardNormal(len(order)),
+        to_reference=True,
+        order=order,
+    )

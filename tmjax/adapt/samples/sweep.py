@@ -1,0 +1,91 @@
+"""Going through the columns in one order or several, with a record from which the work can resume."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tmjax.adapt.samples.greedy import Grown, Search
+from tmjax.adapt.samples.model import CONSTANTS, Output
+from tmjax.adapt.samples.rows import Rows, Table
+from tmjax.adapt.samples.warps import Warp, curved_warps, plain_warps
+
+_LEAST_CURVE = 2.0  # A warp is tried if it moves the standardised rows by this sum of squares.
+
+
+class Column(NamedTuple):
+    """What was found for one column. The component's losses are those of the column in its own units."""
+
+    warp: Warp
+    grown: Grown
+
+
+class Sweep:
+    """The search over all the columns, for each of some `orders`. Entry [k, j] of `graph` lets column k use j."""
+
+    def __init__(
+        self, rows: Rows, orders: list[tuple[int, ...]], graph: np.ndarray, max_terms: int, dtype: Any
+    ) -> None:
+        self.rows, self.orders, self.graph, self.max_terms, self.dtype = rows, orders, graph, max_terms, dtype
+        self.done: list[Column] = []  # for one order after another
+        self.start = [self._untouched(x, warp) for x, warp in zip(rows.columns, plain_warps(rows, dtype))]
+
+    @property
+    def total(self) -> int:
+        return len(self.orders) * len(self.graph)
+
+    def steps(self) -> Iterator[None]:
+        """Add one column to `done` at a time."""
+        if len(self.done) == self.total:
+            return
+        table, dim = Table(self.rows, self.dtype), len(self.graph)
+        for i, order in enumerate(self.orders):
+            for k, j in enumerate(order):
+                if i * dim + k == len(self.done):
+                    self.done.append(self._search(table, j, np.flatnonzero(self.graph[j, order[:k]]).tolist()))
+                    yield
+                table.place(k, self.done[i * dim + k].warp.apply(self.rows.columns[j])[0], self.rows.degrees[j])
+
+    def best(self, steps: int) -> tuple[tuple[int, ...], list[Column]]:
+        """The best order after that many steps, with its columns. Those not yet searched are independent normals."""
+        dim, options = len(self.graph), []
+        for i, order in enumerate(self.orders):
+            found = self.done[:steps][i * dim : (i + 1) * dim]
+            options.append((order, found + [self.start[j] for j in order[len(found) :]]))
+        return min(options, key=lambda option: sum(c.grown.held_out + c.grown.price for c in option[1]))
+
+    def record(self) -> dict[str, np.ndarray]:
+        """`done`, for a checkpoint."""
+        columns = [(warp, [*grown.coefficients.items()], grown[1:]) for warp, grown in self.done]
+        return {"columns": np.array(json.dumps(columns))}
+
+    def resume(self, record: dict[str, np.ndarray]) -> None:
+        for warp, items, rest in json.loads(record["columns"].item()):
+            coefficients = {(channel, tuple(index)): value for (channel, index), value in items}
+            self.done.append(Column(Warp(*warp), Grown(coefficients, *rest)))
+
+    @cached_property
+    def _curved(self) -> list[Warp]:
+        return curved_warps(self.rows, self.dtype)
+
+    def _untouched(self, x: np.ndarray, warp: Warp) -> Column:
+        own, log_slope = warp.apply(x)
+        loss = float(self.rows.weights @ (Output(own, np.zeros((len(CONSTANTS), len(x)))).losses - log_slope))
+        return Column(warp, Grown(dict.fromkeys(CONSTANTS, 0.0), loss, loss + 2))  # A mean and a variance cost 2 nats.
+
+    def _search(self, table: Table, j: int, allowed: list[int]) -> Column:
+        """Search with the column straight and curved: a warp that helps a skewed one spoils one with additive noise."""
+        weights, warps = self.rows.weights, [self.start[j].warp, self._curved[j]]
+        columns = [warp.apply(self.rows.columns[j]) for warp in warps]
+        if weights @ (columns[0][0] - columns[1][0]) ** 2 < _LEAST_CURVE:
+            del warps[1]
+        with np.errstate(all="ignore"):  # A trial step may overflow; it is then rejected.
+            options = [
+                (Search(table, own, allowed, self.max_terms).run(), float(weights @ log_slope), warp)
+                for warp, (own, log_slope) in zip(warps, columns)
+            ]
+            search, log_det, warp = min(options, key=lambda o: o[0].point.held_out + o[0].price - o[1])
+            grown = search.result()
+        return Column(warp, grown._replace(loss=grown.loss - log_det, held_out=grown.held_out - log_det))

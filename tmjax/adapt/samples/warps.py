@@ -1,0 +1,90 @@
+"""The elementwise layer that standardises each column, and may remove its skew and heavy tails."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tmjax.adapt.samples.model import sinh_arcsinh
+from tmjax.adapt.samples.rows import Rows, spread
+
+_MOST_ROWS = 2000
+_LIMITS = [(-4.0, 4.0), (-4.0, 2.0), (-3.0, 0.4)]  # of the shift, the log-scale and the log-power, in standard units
+
+
+class Warp(NamedTuple):
+    """u = (SinhArcsinh(power, lower, upper)((x - shift) / scale) - mean) / deviation."""
+
+    shift: float
+    scale: float
+    power: float
+    lower: float
+    upper: float
+    mean: float
+    deviation: float
+
+    @classmethod
+    def of(cls, x: np.ndarray, weights: np.ndarray, dtype: Any, shift: float, scale: float, power: float) -> "Warp":
+        """The warp that curves within the range of x, and standardises it. Its numbers are exact in `dtype`."""
+        shift, scale, power = np.array([shift, scale, power], dtype).tolist()
+        t = (x - shift) / scale
+        value = sinh_arcsinh(t, np.array(power))[0].value
+        value = np.clip(value, *np.quantile(value, [0.002, 0.998], weights=weights, method="inverted_cdf"))
+        mean = np.average(value, weights=weights)
+        deviation = np.sqrt(np.average((value - mean) ** 2, weights=weights))
+        limits = (0, 0) if power == 1 else (t.min(), t.max())  # Between equal limits, nothing is rounded.
+        return cls(shift, scale, power, *np.array([*limits, mean, deviation], dtype).tolist())
+
+    def apply(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """u and log du/dx, within the range that the warp was made for."""
+        curve = sinh_arcsinh((x - self.shift) / self.scale, np.array(self.power))[0]
+        return (curve.value - self.mean) / self.deviation, np.log(curve.slope / (self.scale * self.deviation))
+
+
+def plain_warps(rows: Rows, dtype: Any) -> list[Warp]:
+    """For each column, the affine warp."""
+    return [Warp.of(x, rows.weights, dtype, float(np.median(x)), spread(x), 1.0) for x in rows.columns]
+
+
+def curved_warps(rows: Rows, dtype: Any) -> list[Warp]:
+    """The warps under which the rows are most nearly jointly normal.
+
+    They are fitted together, since making each margin normal alone would bend a sharp linear relation between columns.
+    """
+    from scipy.optimize import minimize  # slow to import
+
+    heaviest = np.argsort(-rows.weights, kind="stable")
+    x, weights = rows.columns, rows.weights
+    if len(weights) > _MOST_ROWS:  # A systematic sample by weight.
+        marks = (np.arange(_MOST_ROWS) + 0.5) * weights.sum() / _MOST_ROWS
+        x, weights = x[:, heaviest[np.searchsorted(weights[heaviest].cumsum(), marks)]], np.ones(_MOST_ROWS)
+    low, middle, high = np.quantile(rows.columns, [0.1, 0.5, 0.9], axis=1, weights=rows.weights, method="inverted_cdf")
+    unit = np.maximum((high - low) / 2.56, [0.01 * spread(column) for column in rows.columns])
+    skew = np.tanh((high + low - 2 * middle) / unit)
+    start = np.stack([-1.5 * skew, np.zeros_like(skew), np.full_like(skew, -0.2)])
+    problem = (x - middle[:, None]) / unit[:, None], weights / weights.sum(), min(rows.weights.sum(), len(weights))
+    bounds, options = np.repeat(_LIMITS, len(x), axis=0), {"maxfun": 150, "ftol": 1e-6}
+    found = minimize(_loss, start.ravel(), problem, "L-BFGS-B", jac=True, bounds=bounds, options=options)
+    shift, log_scale, log_power = found.x.reshape(3, -1)
+    curves = zip(middle + unit * shift, unit * np.exp(log_scale), np.exp(log_power))
+    return [Warp.of(column, rows.weights, dtype, *curve) for column, curve in zip(rows.columns, curves)]
+
+
+def _loss(parameters: np.ndarray, x: np.ndarray, weights: np.ndarray, n: float) -> tuple[float, np.ndarray]:
+    """The mean loss of the best normal law after the warps, under a weak prior, and its gradient."""
+    shift, log_scale, log_power = parameters.reshape(3, -1, 1)
+    t = (x - shift) * np.exp(-log_scale)
+    curve, by_power = sinh_arcsinh(t, np.exp(log_power))
+    centred = curve.value - (curve.value @ weights)[:, None]
+    covariance = (centred * weights) @ centred.T
+    ridge = max((len(x) / n) ** 8 if n > len(x) else 1.0, 1e-12) * 0.3  # It matters only with few rows to a column.
+    covariance += ridge * np.diag(np.diagonal(covariance))
+    precision = np.linalg.inv(covariance)
+    pull = (precision + ridge * np.diag(np.diagonal(precision))) @ centred
+    by_t = pull * curve.slope - curve.bend
+    loss = 0.5 * np.linalg.slogdet(covariance)[1] - (np.log(curve.slope) @ weights).sum() + log_scale.sum()
+    gradient = [
+        -(by_t @ weights) * np.exp(-log_scale[:, 0]),
+        1 - (by_t * t) @ weights,
+        (pull * by_power.value - by_power.log_slope) @ weights,
+    ]
+    return loss + 0.25 * parameters @ parameters / n, np.concatenate(gradient) + 0.5 * parameters / n

@@ -1,0 +1,102 @@
+"""Triangular maps composed in each component's own variable."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tmjax.core.arrays import promote
+from tmjax.maps.base import ChunkMap
+from tmjax.maps.triangular.inverse import _solve
+from tmjax.maps.triangular.map import TriangularMap
+
+
+class Componentwise(ChunkMap):
+    """T_k(x) = B_k(x_<k, A_k(x_<k, x_k)) for monotone triangular `maps` (A, B), and likewise for more.
+
+    Unlike in `Compose`, every map reads the original earlier inputs. So one map can centre a variable and the next
+    reshape the residual, and the result is no denser than its parts. With a `head`, the leading inputs are held at
+    those values, and this is the map of the others.
+    """
+
+    maps: tuple[TriangularMap, ...]
+    head: Array | None = None
+
+    def __check_init__(self) -> None:
+        monotone = all(isinstance(T, TriangularMap) and T.plan.is_monotone for T in self.maps)
+        if not monotone or len({T.dim for T in self.maps}) != 1:
+            raise ValueError(f"Componentwise needs monotone triangular maps of equal dimension, but has {self.maps}.")
+
+    @property
+    def _known(self) -> int:
+        return 0 if self.head is None else self.head.shape[-1]
+
+    @property
+    def dim(self) -> int:
+        return self.maps[0].dim - self._known
+
+    @property
+    def graph(self) -> np.ndarray:
+        """A boolean ``(dim, dim)`` matrix whose entry [k, j] says whether output k depends on input j."""
+        return np.any([T.graph for T in self.maps], axis=0)[self._known :, self._known :]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.maps[0].batch_shape if self.head is None else self.head.shape[:-1]
+
+    @property
+    def width(self) -> int:
+        return sum(T.width for T in self.maps)
+
+    @property
+    def is_dense(self) -> bool:
+        return bool(self.graph[np.tril_indices(self.dim)].all())
+
+    def _whole(self, x: Array) -> Array:
+        """Points ``(n, dim)`` as columns, below the head."""
+        if self.head is None:
+            return x.T
+        return jnp.concatenate([jnp.broadcast_to(self.head[:, None], (self._known, len(x))), x.T])
+
+    def push(self, x: Array) -> tuple[Array, Array]:
+        inputs = y = self._whole(x)
+        log_slope = jnp.zeros_like(y)
+        for T in self.maps:
+            values = T.plan.evaluate(T.plan.weights(T.values), y, features=T.plan.features(inputs))
+            y, log_slope = values.value, log_slope + values.log_slope
+        return y[self._known :].T, jnp.where(jnp.isnan(y), jnp.nan, log_slope)[self._known :].sum(axis=0)
+
+    def pull(self, y: Array) -> tuple[Array, Array]:
+        plans, inputs, zeros = [T.plan for T in self.maps], self._whole(jnp.zeros_like(y)), jnp.zeros(len(y), y.dtype)
+        layouts = [(i, layout) for i, plan in enumerate(plans) for layout in plan.layouts]
+        fixed, carried = zip(*(layout.start(layout.weights(self.maps[i].values), len(y)) for i, layout in layouts))
+        tables = [jnp.stack(plan.earlier(inputs)) for plan in plans]
+
+        def contract(carried: Any, k: Array, tables: list[Array]) -> tuple[Any, ...]:
+            return tuple(zip(*(layout.step(f, c, k, tables[i]) for (i, layout), f, c in zip(layouts, fixed, carried))))
+
+        def solve(state: Any, item: Any) -> tuple[Any, Array]:
+            (carried, tables, log_det, verdict), (k, x) = state, item
+            carried, b = contract(carried, k, tables)
+            for plan, offset, slope in reversed([*zip(plans, b[::2], b[1::2])]):
+                x, outcome = _solve(plan, (offset, slope), x)
+                log_det -= plan.component((offset, slope), x).log_slope
+                verdict = jnp.where(verdict == 0, outcome, verdict)
+            rows = [jnp.stack(plan.earlier(x)) for plan in plans]
+            tables = [jax.lax.dynamic_update_index_in_dim(table, row, k, axis=1) for table, row in zip(tables, rows)]
+            return (carried, tables, log_det, verdict), x
+
+        if self._known:
+            carried = jax.lax.fori_loop(0, self._known, lambda k, carried: contract(carried, k, tables)[0], carried)
+        items = jnp.arange(self._known, len(inputs)), y.T
+        (_, _, log_det, verdict), x = jax.lax.scan(solve, (carried, tables, zeros, zeros), items)
+        return jnp.where((verdict == 0)[:, None], x.T, jnp.nan), jnp.where(verdict == 0, log_det, verdict)
+
+    def leading(self, count: int) -> "Componentwise":
+        return Componentwise(tuple(T.leading(self._known + count) for T in self.maps), self.head)
+
+    def given(self, head: Array) -> "Componentwise":
+        head = head if self.head is None else jnp.concatenate(promote([self.head, head]))
+        return Componentwise(*promote((self.maps, head)))
