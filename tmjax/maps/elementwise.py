@@ -78,8 +78,8 @@ class LogTails(ChunkMap):
     """
 
     dim: int = eqx.field(static=True)
-    knee: float = eqx.field(static=True, default=5.0)
-    scale: float = eqx.field(static=True, default=2.0)
+    knee: float = eqx.field(static=True, default=4.0)
+    scale: float = eqx.field(static=True, default=1.0)
 
     @property
     def width(self) -> int:

@@ -7,15 +7,14 @@ candidates gains about the logarithm of their number, even on folds of the rows 
 
 import math
 from collections.abc import Collection, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
-from tmjax.adapt.samples.model import CENTRE, MAX_DEGREE, SCALE, SHAPE, TAIL, Term
+from tmjax.adapt.samples.model import CENTRE, SCALE, SHAPE, Term
 from tmjax.adapt.samples.newton import Point, default_ridge
 
-_LOOK_AHEAD = 2  # degrees beyond the present ones, since a useful term may lie behind a useless one
-_MOST_DIVISORS = 8
+MOST_DIVISORS = 8
 
 
 @lru_cache(maxsize=2**16)
@@ -63,18 +62,19 @@ class Quadratic:
         self.hessian = gram - cross.T @ response + np.diag(1e-13 * np.diagonal(gram))
 
 
-def propose(point: Point, allowed: list[int], prices: Prices, banned: set[Term], room: int) -> list[list[Term]]:
+def propose(point: Point, ranked: list[Term], prices: Prices, room: int) -> list[list[Term]]:
     """Groups of terms worth adding, the best first. Each keeps the set downward closed, given those before it."""
-    groups = _shortlist(point, allowed, prices, banned)
+    groups = _shortlist(point, ranked)
     if not (terms := sorted(set().union(*groups))):
         return []
     quadratic, place = Quadratic(point, terms), {term: i for i, term in enumerate(terms)}
     gradient, hessian = quadratic.gradient, quadratic.hessian + np.diag([*map(default_ridge, terms)])
+    cost = cache(lambda group: len(group) + prices.total(group))  # Fitting costs 1 nat a term.
     chosen: list[list[Term]] = []
     taken: set[Term] = set()
     enough = 0.0
     while groups := [rest for group in groups if (rest := group - taken) and len(taken) + len(rest) <= room]:
-        worth = np.array([-len(group) - prices.total(group) for group in groups])  # Fitting costs 1 nat a term.
+        worth = -np.array([*map(cost, groups)])
         for size in set(map(len, groups)):
             which = [i for i, group in enumerate(groups) if len(group) == size]
             at = np.array([[place[term] for term in sorted(groups[i])] for i in which])
@@ -106,77 +106,12 @@ def weak_lines(point: Point, allowed: list[int], price: float) -> dict[Term, flo
     return dict.fromkeys(terms, float(ridges[evidence.argmax(), 0])) if evidence.max() > price else {}
 
 
-def _shortlist(point: Point, allowed: list[int], prices: Prices, banned: set[Term]) -> list[frozenset[Term]]:
-    """The most promising terms, each with its missing divisors."""
-    present, highest = point.model.ridges.keys(), len(point.model.member)
-    shapes = range(highest, min(highest + _LOOK_AHEAD, SHAPE + MAX_DEGREE + 1))
-    ranked = [(channel, ()) for channel in shapes] + (_screen(point, allowed, prices) if allowed else [])
-    groups, most = {}, int(np.clip(1e5 / len(point.weights), 24, 64))
+def _shortlist(point: Point, ranked: list[Term]) -> list[frozenset[Term]]:
+    """The first few terms, each with its missing divisors."""
+    groups, most = {}, int(np.clip(1e5 / len(point.weights), 20, 64))
     for term in ranked:
-        if term not in banned and 0 < len(group := frozenset(divisors(term) - present)) <= _MOST_DIVISORS:
+        if 0 < len(group := frozenset(t for t in divisors(term) if t not in point.model.ridges)) <= MOST_DIVISORS:
             groups[term] = group
             if len(groups) == most:
                 break
     return list(groups.values())
-
-
-def _screen(point: Point, allowed: list[int], prices: Prices) -> list[Term]:
-    """Rank the products of a present term and a function of one more variable, and the products of two variables.
-
-    The score is the squared gradient over its variance, which takes two matrix products and which no one row can sway.
-    """
-    model, table = point.model, point.model.table
-    rates = point.output.rates(min(len(model.member) + _LOOK_AHEAD, SHAPE + MAX_DEGREE + 1))
-    pull = point.weights * (point.output.z * rates.value - rates.log_slope)
-    pull = (pull / (np.abs(pull).max(axis=1, keepdims=True) + 1e-300)).astype(np.float32)
-
-    reached = dict.fromkeys(allowed, 0)
-    for _, index in model.terms:
-        reached.update({v: max(reached[v], index.count(v)) for v in index})
-    factors = [(v, d) for v in allowed for d in range(1, 1 + min(reached[v] + _LOOK_AHEAD, table.degrees[v]))]
-    variable, degree = np.array(factors).T
-    functions = table.values[0, variable, degree].astype(np.float32, copy=False)
-    is_new = np.array([v not in prices.parents for v in variable])
-
-    usable = [i for i, (channel, _) in enumerate(model.terms) if channel not in (TAIL, SHAPE)]
-    stems = [model.terms[i] for i in usable] + [(channel, ()) for channel in range(len(model.member), len(pull))]
-    weighted = pull[[channel for channel, _ in stems]]
-    weighted[: len(usable)] *= model.features[usable]
-    worth = _scores(weighted, functions)
-    worth[stems.index((CENTRE, ())), degree == 1] /= _unexplained(point, allowed)
-    worth -= prices.parent * is_new
-    for row, (_, index) in zip(worth, stems):
-        row -= prices.factor * len(set(index))
-        for v in index:
-            row[variable == v] = -np.inf
-
-    lines, new = functions[degree == 1], is_new[degree == 1] * (prices.parent + 1)
-    pairs = _scores(lines * pull[CENTRE], lines) - prices.factor - new[:, None] - new
-    pairs[np.tril_indices(len(lines))] = -np.inf
-
-    ranked = []
-    for (i, j), value in _largest(worth):
-        channel, index = stems[i]
-        ranked.append((-value, (channel, tuple(sorted(index + factors[j][:1] * factors[j][1])))))
-    ranked += [(-value, (CENTRE, (allowed[i], allowed[j]))) for (i, j), value in _largest(pairs)]
-    return [term for _, term in sorted(ranked)]
-
-
-def _scores(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return 0.5 * (left @ right.T) ** 2 / (left**2 @ (right**2).T + 1e-30)
-
-
-def _largest(values: np.ndarray, count: int = 200) -> Iterable[tuple[tuple[int, int], float]]:
-    flat = np.argsort(-values, axis=None, kind="stable")[:count]
-    flat = flat[np.isfinite(values.flat[flat])]
-    return zip((divmod(i, values.shape[1]) for i in flat.tolist()), values.flat[flat].tolist())
-
-
-def _unexplained(point: Point, allowed: list[int]) -> np.ndarray:
-    """The share of each variable's variance that the centre's linear terms leave: it scales a new one's curvature."""
-    covariance = point.model.table.covariance
-    used = [v for v in allowed if (CENTRE, (v,)) in point.model.ridges]
-    cross = covariance[np.ix_(used, allowed)]
-    explained = cross * np.linalg.solve(covariance[np.ix_(used, used)] + 1e-9 * np.eye(len(used)), cross)
-    share = 1 - explained.sum(axis=0) / covariance[allowed, allowed]
-    return np.where(np.isin(allowed, used), 1, np.maximum(share, 1e-8))

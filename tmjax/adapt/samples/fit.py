@@ -1,5 +1,6 @@
 """The call and its result."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,10 +17,10 @@ from tmjax.core.archive import PathLike
 from tmjax.core.arrays import as_count, as_real, as_rows, as_weights, check_key, common_dtype, is_traced
 from tmjax.core.checkpoint import Checkpoint, Interrupted
 from tmjax.core.jit import is_eager
+from tmjax.core.warnings import ConvergenceWarning
 from tmjax.distributions import StandardNormal
 from tmjax.fit.common import Fit
 from tmjax.fit.loop import _BAR_DELAY_SECONDS, Monitor, _progress_bar
-from tmjax.fit.losses import sample_loss
 from tmjax.fit.samples import _check_samples
 from tmjax.fit.solvers.base import Evaluations
 from tmjax.fit.status import Reason, Status
@@ -27,6 +28,11 @@ from tmjax.maps.componentwise import Componentwise
 from tmjax.maps.triangular.build import as_graph
 
 MAX_DIM = 1000
+_ADVICE: dict[int, str] = {
+    Reason.BUDGET: "More terms would help on held-out data: raise max_terms.",
+    Reason.TIME_LIMIT: "The columns left are independent normals. With checkpoint=, the same call goes on from here.",
+    Reason.NOT_FINITE: "Remove extreme values from samples, or rescale them.",
+}
 
 
 class AdaptedHistory(NamedTuple):
@@ -126,7 +132,8 @@ def adapt_samples(
         fit = _result(sweep, _run(sweep, monitor, store), samples, weights)
     except KeyboardInterrupt:
         raise Interrupted(_result(sweep, Reason.INTERRUPTED, samples, weights)) from None
-    fit.warn_unless_converged("adapt_samples", stacklevel=2)
+    if int(fit.status) in _ADVICE:
+        warnings.warn(f"adapt_samples: {fit.status}. {_ADVICE[int(fit.status)]}", ConvergenceWarning, stacklevel=2)
     return fit
 
 
@@ -159,19 +166,20 @@ def _run(sweep: Sweep, monitor: Monitor, store: Checkpoint) -> Reason:
 def _result(sweep: Sweep, reason: Reason, samples: np.ndarray, weights: np.ndarray) -> AdaptedFit:
     steps, dtype, n = len(sweep.done), sweep.dtype, sweep.rows.weights.sum()
     order, columns = sweep.best(steps)
-    warps, grown = zip(*columns)
+    warps, grown, _ = zip(*columns)
     S = assemble(order, warps, [component.coefficients for component in grown], sweep.rows.basis, dtype)
-    loss = sample_loss(S, samples[weights > 0].astype(dtype), weights[weights > 0])
+    loss = sweep.loss(samples[weights > 0].astype(dtype).astype(np.float64), weights[weights > 0])
     history = np.full((3, sweep.total + 1), np.nan, dtype)
     for step in range(steps + 1):
-        figures = np.array([(g.loss, g.gradient_norm, g.held_out) for _, g in sweep.best(step)[1]])
+        figures = np.array([(g.loss, g.gradient_norm, g.held_out) for _, g, _ in sweep.best(step)[1]])
         history[:, step] = figures[:, 0].sum() / n, figures[:, 1].max() if step else np.nan, figures[:, 2].sum() / n
+    counts = np.sum([(0, 0), *(column.evaluations for column in sweep.done)], axis=0)
     assert isinstance(S.inner, Componentwise)
     return AdaptedFit(
-        loss=loss,
+        loss=jnp.asarray(np.array(loss, dtype)),
         status=Status(jnp.asarray(np.int32(reason if np.isfinite(loss) else Reason.NOT_FINITE))),
         steps=jnp.asarray(np.int32(steps)),
-        evaluations=Evaluations(*[jnp.asarray(np.int32(0))] * 3),
+        evaluations=Evaluations(*(jnp.asarray(np.int32(count)) for count in (*counts, 0))),
         history=AdaptedHistory(*map(jnp.asarray, history)),
         map=S,
         inner=S.inner,

@@ -1,13 +1,15 @@
 """Growing the terms of one component until cross-validation says to stop."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
 
-from tmjax.adapt.samples.candidates import Prices, divisors, parents, propose, weak_lines
+from tmjax.adapt.samples.candidates import MOST_DIVISORS, Prices, divisors, parents, propose, weak_lines
 from tmjax.adapt.samples.model import CONSTANTS, Term
-from tmjax.adapt.samples.newton import Model, Point, default_ridge
-from tmjax.adapt.samples.rows import Table
+from tmjax.adapt.samples.newton import Model, default_ridge
+from tmjax.adapt.samples.screens import screen, screen_far
+from tmjax.adapt.samples.table import Table
 
 _PATIENCE = 3  # rejected proposals in a row
 
@@ -17,7 +19,7 @@ class Grown(NamedTuple):
 
     Attributes:
         price: what its terms had to gain.
-        spent: whether the budget kept out terms that promised a gain.
+        spent: whether the budget kept out terms that validate.
     """
 
     coefficients: dict[Term, float]
@@ -46,6 +48,14 @@ class Search:
     def room(self) -> int:
         return self.max_terms + len(CONSTANTS) - len(self.point.values)
 
+    @property
+    def score(self) -> float:
+        return self.point.held_out + self.price
+
+    def held_out_on(self, own: np.ndarray) -> float:
+        """The held-out loss of the present terms for another own variable: a cheap test of whether to search for it."""
+        return Model(self.table, own, self.point.model.ridges).fit(self.point.coefficients, tol=0.5).held_out
+
     def run(self) -> "Search":
         """Grow; then offer the centre all the remaining linear terms at once, and if it takes them, grow again."""
         self._grow()
@@ -57,18 +67,29 @@ class Search:
 
     def result(self) -> Grown:
         """The component, fitted closely and calibrated."""
-        spent = self.room < 8 and sum(map(len, self._proposal(self.max_terms + 8))) > self.room
         point = self.point.model.fit(self.point.coefficients, tol=1e-3)
         final, gradient = point.calibrated(), np.abs(point.gradient).max() / self.table.weights.sum()
-        return Grown(final.coefficients, float(final.loss), self.point.held_out, self.price, float(gradient), spent)
+        return Grown(
+            final.coefficients, float(final.loss), self.point.held_out, self.price, float(gradient), self._wants_more()
+        )
 
-    def _proposal(self, room: int) -> list[list[Term]]:
-        return propose(self.point, self.allowed, self.prices, self.banned, room)
+    def _wants_more(self) -> bool:
+        """Whether the search would pass its budget if it could."""
+        if self.room >= (step := MOST_DIVISORS + len(self.allowed)):
+            return False
+        wider = copy.copy(self)
+        wider.max_terms, wider.paid, wider.banned = self.max_terms + step, dict(self.paid), set(self.banned)
+        return wider.run().room < step
+
+    def _proposal(self, room: int, far: bool = False) -> list[list[Term]]:
+        prices = self.prices
+        ranked = (screen_far if far else screen)(self.point, self.allowed, prices)
+        return propose(self.point, [term for term in ranked if term not in self.banned], prices, room)
 
     def _grow(self) -> None:
         """Every accepted change lowers the held-out loss plus the price, and each rejection bans a term."""
         rejected = 0
-        while rejected < _PATIENCE and (groups := self._proposal(self.room)):
+        while rejected < _PATIENCE and (groups := self._proposal(self.room) or self._proposal(self.room, far=True)):
             if self._add([term for group in groups for term in group]) or (len(groups) > 1 and self._add(groups[0])):
                 rejected = 0
                 self._prune()
@@ -113,7 +134,7 @@ class Search:
 
     def _accepts(self, ridges: dict[Term, float], price: float, start: dict[Term, float] | None = None) -> bool:
         """Fit other terms, and move to them if they lower the held-out loss by more than `price`."""
-        trial: Point = Model(self.table, self.own, ridges).fit(start or self.point.coefficients)
+        trial = Model(self.table, self.own, ridges).fit(start or self.point.coefficients)
         if better := trial.held_out + price < self.point.held_out:
             self.point, self.price = trial, self.price + price
         return better

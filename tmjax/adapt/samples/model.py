@@ -19,10 +19,13 @@ import numpy as np
 from tmjax.adapt.margin import Index
 from tmjax.basis import Hermite
 from tmjax.maps.elementwise import LogTails
+from tmjax.maps.triangular.rectifiers import RECTIFIERS
 
 TAIL, CENTRE, SCALE, OFFSET, SHAPE = range(5)  # Channel SHAPE + j multiplies He_j.
-MAX_DEGREE = 8
+MAX_DEGREE = 12
 SHAPE_BASIS = Hermite(bound=2.5, tail="constant")
+RECTIFIER = RECTIFIERS["shifted_square"]
+_ROOT_SCALE = -RECTIFIER.root  # type: ignore[operator]
 FLOOR = 0.03  # of both slopes: it bounds how far a draw can stray where there are no data
 
 Term = tuple[int, Index]
@@ -131,11 +134,16 @@ def _log_tails(x: np.ndarray) -> Curve:
 
 
 @cache
-def _monomials(count: int) -> np.ndarray:
-    """Row j holds the coefficients of 1, t, t^2, ... in function j of the shape's basis, over 4."""
+def monomials(basis: Hermite, count: int) -> np.ndarray:
+    """Row j holds the coefficients of 1, t, t^2, ... in function j of a basis."""
     rows = np.zeros((count + 1, count))
-    rows[1, 0] = 0.25
+    rows[1, 0] = basis.constant
     for j in range(1, count):
-        a, b = SHAPE_BASIS.recurrence(j - 1)
+        a, b = basis.recurrence(j - 1)
         rows[j + 1] = a * np.roll(rows[j], 1) - b * rows[j - 1]
     return rows[1:]
+
+
+def _monomials(count: int) -> np.ndarray:
+    """How the shape's channels move the coefficients of the slope's root."""
+    return monomials(SHAPE_BASIS, count) / _ROOT_SCALE

@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from tmjax.adapt.samples.model import CENTRE, OFFSET, SCALE, SHAPE, TAIL, Output, Rates, Term
-from tmjax.adapt.samples.rows import FOLDS, Table
+from tmjax.adapt.samples.rows import FOLDS
+from tmjax.adapt.samples.table import Table
 
 _LARGEST_SCALE = 45.0  # Nowhere may the scale channel exceed this, so that its exponential is finite in float32.
 _MOST_STEPS = 40
@@ -15,7 +16,7 @@ def default_ridge(term: Term) -> float:
     """The precision of a weak normal prior on a coefficient, which tightens with the degree."""
     channel, degree = term[0], len(term[1])
     if channel == CENTRE:
-        return 0.01 if degree <= 1 else 0.5 * degree**2
+        return 0.01 if degree <= 1 else 0.25 * degree
     if channel == SCALE:
         return 4.0 * degree**2 if degree else 0.001
     if channel in (TAIL, OFFSET):
@@ -61,6 +62,7 @@ class Point:
 
     def __init__(self, model: Model, values: np.ndarray) -> None:
         self.model, self.values, self.weights = model, values, model.table.weights
+        model.table.uses[0] += 1
         self.output = Output(model.own, (model.member * values) @ model.features)
         self.loss = self.weights @ self.output.losses
         safe = np.isfinite(self.loss) and model.reach @ np.abs(values) < _LARGEST_SCALE
@@ -89,6 +91,7 @@ class Point:
     @cached_property
     def _by_fold(self) -> tuple[np.ndarray, np.ndarray]:
         """Each fold's part of the gradient and of the Hessian."""
+        self.model.table.uses[1] += 1
         blocks = self.own_jacobian.reshape(len(self.values), 2 * FOLDS, -1).swapaxes(0, 1)
         gradients, hessians = blocks @ self.residual.reshape(2 * FOLDS, -1, 1), blocks @ blocks.swapaxes(1, 2)
         return gradients[:FOLDS, :, 0] + gradients[FOLDS:, :, 0], hessians[:FOLDS] + hessians[FOLDS:]

@@ -1,17 +1,13 @@
-"""The samples as the search sees them: distinct, weighted rows in folds, and the basis functions at them."""
+"""The samples as the search sees them: distinct, weighted rows in folds."""
 
-from itertools import groupby
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from tmjax.adapt.samples.model import CENTRE, MAX_DEGREE, Term
-from tmjax.basis import Basis, Hermite
+from tmjax.adapt.samples.model import MAX_DEGREE
+from tmjax.basis import Hermite
 from tmjax.core.arrays import X64_ADVICE
-from tmjax.core.jit import jit_static
 
 FOLDS = 10
 
@@ -82,42 +78,3 @@ def check_independent(samples: np.ndarray, dtype: Any) -> None:
             f"Column {collinear[0]} of samples is a linear function of the columns before it, to rounding, so the data "
             f"have no density. Drop that column{'' if eps < 1e-10 else ', or ' + X64_ADVICE}."
         )
-
-
-class Table:
-    """The functions of the columns that have been placed so far, from which features are multiplied together."""
-
-    def __init__(self, rows: Rows, dtype: Any) -> None:
-        dim, n = rows.columns.shape
-        self.basis, self.weights = rows.basis, rows.weights
-        self.values = np.empty((3, dim, MAX_DEGREE + 1, n), dtype)
-        self.degrees = np.zeros(dim, int)
-        self.covariance = np.zeros((dim, dim))
-        self._largest = np.abs(_functions(self.basis, np.linspace(0, 4, n, dtype=dtype))).max(axis=-1)[2]
-
-    def place(self, k: int, column: np.ndarray, degree: int) -> None:
-        """Make a standardised column variable k."""
-        self.values[:, k], self.degrees[k] = _functions(self.basis, column.astype(self.values.dtype)), degree
-        centred = column - np.average(column, weights=self.weights)
-        products = self.values[0, : k + 1, 1] @ (self.weights * centred / self.weights.sum())
-        self.covariance[k, : k + 1] = self.covariance[: k + 1, k] = products
-
-    def features(self, terms: list[Term]) -> np.ndarray:
-        """What the coefficients of some terms multiply, ``(terms, n)``."""
-        features = np.ones((len(terms), self.values.shape[-1]))
-        for feature, (channel, index) in zip(features, terms):
-            family = int(len(set(index)) > 1) if channel == CENTRE else 2
-            for variable, repeats in groupby(index):
-                feature *= self.values[family, variable, len(list(repeats))]
-        return features
-
-    def largest(self, term: Term) -> float:
-        """The largest size, anywhere, of a feature outside the centre."""
-        return float(np.prod([self._largest[term[1].count(variable)] for variable in set(term[1])]))
-
-
-@jit_static(0)
-def _functions(basis: Basis, x: Array) -> Array:
-    """The basis as it stands alone in a centre, in a product there, and anywhere else."""
-    families = basis, basis.for_products(), basis.for_slope(own=False)
-    return jnp.stack([jnp.stack(family.functions(x, MAX_DEGREE)) for family in families])

@@ -9,10 +9,13 @@ import numpy as np
 
 from tmjax.adapt.samples.greedy import Grown, Search
 from tmjax.adapt.samples.model import CONSTANTS, Output
-from tmjax.adapt.samples.rows import Rows, Table
+from tmjax.adapt.samples.newton import Model, Point
+from tmjax.adapt.samples.rows import Rows
+from tmjax.adapt.samples.table import Table
 from tmjax.adapt.samples.warps import Warp, curved_warps, plain_warps
 
-_LEAST_CURVE = 2.0  # A warp is tried if it moves the standardised rows by this sum of squares.
+_LEAST_CURVE = 2.0  # A warp is tried if it moves the standardised rows by this sum of squares,
+_STRONG_CURVE = 0.01  # and searched in full if by this mean square.
 
 
 class Column(NamedTuple):
@@ -20,6 +23,7 @@ class Column(NamedTuple):
 
     warp: Warp
     grown: Grown
+    evaluations: tuple[int, ...] = (0, 0)
 
 
 class Sweep:
@@ -40,7 +44,8 @@ class Sweep:
         """Add one column to `done` at a time."""
         if len(self.done) == self.total:
             return
-        table, dim = Table(self.rows, self.dtype), len(self.graph)
+        dim = len(self.graph)
+        table = Table(self.rows.basis, dim, self.rows.weights, self.dtype)
         for i, order in enumerate(self.orders):
             for k, j in enumerate(order):
                 if i * dim + k == len(self.done):
@@ -56,15 +61,28 @@ class Sweep:
             options.append((order, found + [self.start[j] for j in order[len(found) :]]))
         return min(options, key=lambda option: sum(c.grown.held_out + c.grown.price for c in option[1]))
 
+    def loss(self, samples: np.ndarray, weights: np.ndarray) -> float:
+        """`sample_loss` of the best map, with nothing to compile."""
+        order, columns = self.best(len(self.done))
+        table, loss = Table(self.rows.basis, len(order), weights, self.dtype), 0.0
+        for k, (j, (warp, grown, _)) in enumerate(zip(order, columns)):
+            own, log_slope = warp.apply(samples[:, j])
+            point = Point(
+                Model(table, own, dict.fromkeys(grown.coefficients, 0.0)), np.array([*grown.coefficients.values()])
+            )
+            loss += point.loss - weights @ log_slope
+            table.place(k, own)
+        return loss
+
     def record(self) -> dict[str, np.ndarray]:
         """`done`, for a checkpoint."""
-        columns = [(warp, [*grown.coefficients.items()], grown[1:]) for warp, grown in self.done]
+        columns = [(warp, [*grown.coefficients.items()], grown[1:], counts) for warp, grown, counts in self.done]
         return {"columns": np.array(json.dumps(columns))}
 
     def resume(self, record: dict[str, np.ndarray]) -> None:
-        for warp, items, rest in json.loads(record["columns"].item()):
+        for warp, items, rest, counts in json.loads(record["columns"].item()):
             coefficients = {(channel, tuple(index)): value for (channel, index), value in items}
-            self.done.append(Column(Warp(*warp), Grown(coefficients, *rest)))
+            self.done.append(Column(Warp(*warp), Grown(coefficients, *rest), tuple(counts)))
 
     @cached_property
     def _curved(self) -> list[Warp]:
@@ -77,15 +95,18 @@ class Sweep:
 
     def _search(self, table: Table, j: int, allowed: list[int]) -> Column:
         """Search with the column straight and curved: a warp that helps a skewed one spoils one with additive noise."""
-        weights, warps = self.rows.weights, [self.start[j].warp, self._curved[j]]
-        columns = [warp.apply(self.rows.columns[j]) for warp in warps]
-        if weights @ (columns[0][0] - columns[1][0]) ** 2 < _LEAST_CURVE:
-            del warps[1]
+        weights, x, warp = self.rows.weights, self.rows.columns[j], self.start[j].warp
+        (own, log_slope), (curved, curved_log_slope) = warp.apply(x), self._curved[j].apply(x)
+        log_det, gain = float(weights @ log_slope), float(weights @ (curved_log_slope - log_slope))
+        table.uses[:] = 0
         with np.errstate(all="ignore"):  # A trial step may overflow; it is then rejected.
-            options = [
-                (Search(table, own, allowed, self.max_terms).run(), float(weights @ log_slope), warp)
-                for warp, (own, log_slope) in zip(warps, columns)
-            ]
-            search, log_det, warp = min(options, key=lambda o: o[0].point.held_out + o[0].price - o[1])
+            search = Search(table, own, allowed, self.max_terms).run()
+            moved = weights @ (own - curved) ** 2
+            strong = moved > _STRONG_CURVE * weights.sum()
+            if moved > _LEAST_CURVE and (strong or search.held_out_on(curved) - gain < search.score):
+                other = Search(table, curved, allowed, self.max_terms).run()
+                if other.score - gain < search.score:
+                    search, warp, log_det = other, self._curved[j], log_det + gain
             grown = search.result()
-        return Column(warp, grown._replace(loss=grown.loss - log_det, held_out=grown.held_out - log_det))
+        grown = grown._replace(loss=grown.loss - log_det, held_out=grown.held_out - log_det)
+        return Column(warp, grown, tuple(table.uses.tolist()))

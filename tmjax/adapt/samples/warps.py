@@ -8,6 +8,7 @@ from tmjax.adapt.samples.model import sinh_arcsinh
 from tmjax.adapt.samples.rows import Rows, spread
 
 _MOST_ROWS = 2000
+_MARGIN = 0.1  # A warp is straight from this share of the range beyond the data, so that no draw grows exponentially.
 _LIMITS = [(-4.0, 4.0), (-4.0, 2.0), (-3.0, 0.4)]  # of the shift, the log-scale and the log-power, in standard units
 
 
@@ -24,20 +25,25 @@ class Warp(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray, weights: np.ndarray, dtype: Any, shift: float, scale: float, power: float) -> "Warp":
-        """The warp that curves within the range of x, and standardises it. Its numbers are exact in `dtype`."""
+        """The warp that curves over the range of x, and standardises it. Its numbers are exact in `dtype`."""
         shift, scale, power = np.array([shift, scale, power], dtype).tolist()
         t = (x - shift) / scale
         value = sinh_arcsinh(t, np.array(power))[0].value
-        value = np.clip(value, *np.quantile(value, [0.002, 0.998], weights=weights, method="inverted_cdf"))
+        low, high = np.quantile(value, [0.002, 0.998], weights=weights, method="inverted_cdf")
+        reach = np.array([value.min(), value.max()]) + _MARGIN * np.array([low - high, high - low])
+        limits = np.sinh(np.arcsinh(power * reach) / power)
+        value = np.clip(value, low, high)
         mean = np.average(value, weights=weights)
         deviation = np.sqrt(np.average((value - mean) ** 2, weights=weights))
-        limits = (0, 0) if power == 1 else (t.min(), t.max())  # Between equal limits, nothing is rounded.
+        limits *= power != 1  # Between equal limits, nothing is rounded.
         return cls(shift, scale, power, *np.array([*limits, mean, deviation], dtype).tolist())
 
     def apply(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """u and log du/dx, within the range that the warp was made for."""
-        curve = sinh_arcsinh((x - self.shift) / self.scale, np.array(self.power))[0]
-        return (curve.value - self.mean) / self.deviation, np.log(curve.slope / (self.scale * self.deviation))
+        """u and log du/dx."""
+        t = (x - self.shift) / self.scale
+        curve = sinh_arcsinh(inside := np.clip(t, self.lower, self.upper), np.array(self.power))[0]
+        value = curve.value + (t - inside) * curve.slope
+        return (value - self.mean) / self.deviation, np.log(curve.slope / (self.scale * self.deviation))
 
 
 def plain_warps(rows: Rows, dtype: Any) -> list[Warp]:
