@@ -7,7 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from tmjax.adapt.margin import Index
-from tmjax.adapt.samples.model import CENTRE, FLOOR, OFFSET, SCALE, SHAPE, SHAPE_BASIS, TAIL, Term
+from tmjax.adapt.samples.model import (
+    CENTRE,
+    FLOOR,
+    OFFSET,
+    SCALE,
+    SHAPE,
+    SHAPE_BASIS,
+    TAIL,
+    TAIL_LIMIT,
+    Term,
+    tail_power,
+)
 from tmjax.adapt.samples.warps import Warp
 from tmjax.basis import Basis, IndexSet
 from tmjax.fit.standardize import Standardized
@@ -22,7 +33,6 @@ from tmjax.maps.triangular.rectifiers import RECTIFIERS
 from tmjax.maps.triangular.structure import Component, Expansion, Structure
 
 Sum = dict[Index, float]
-_FAR = 1e4  # The last curve is straight from here on, so that a power above 1 cannot overflow.
 
 
 def assemble(
@@ -49,7 +59,8 @@ def assemble(
     if (power != 1).any():
         before.append(SinhArcsinh(power, lower, upper))
     before.append(Inverse(Affine(mean, deviation)))
-    tails, far = np.exp([component[TAIL, ()] for component in components]).astype(dtype), np.full_like(mean, _FAR)
+    tails = tail_power(np.array([component[TAIL, ()] for component in components])).astype(dtype)
+    far = np.full_like(tails, TAIL_LIMIT)
     after: list[Map] = [SinhArcsinh(tails, -far, far), LogTails(len(order))]
     if list(order) != sorted(order):
         before, after = [Permutation(order), *before], [*after, Permutation(np.argsort(order))]

@@ -94,7 +94,7 @@ def propose(point: Point, ranked: list[Term], prices: Prices, room: int) -> list
 
 
 def weak_lines(point: Point, allowed: list[int], price: float) -> dict[Term, float]:
-    """All the linear terms that the centre lacks, under the ridge of highest evidence, if together they are worth it."""
+    """All the linear terms that the centre lacks, under the ridge of highest evidence, if they are worth `price`."""
     terms: list[Term] = [(CENTRE, (v,)) for v in allowed if (CENTRE, (v,)) not in point.model.ridges]
     if len(terms) < 2:
         return {}

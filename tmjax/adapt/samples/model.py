@@ -4,7 +4,7 @@ With u the standardised columns, output k is
 
     r = (u_k - centre) * exp(scale)
     y = offset + integral from 0 to r of (1 + sum over j of shape_j He_j(t) / 4)^2 dt
-    z = LogTails(sinh(power * arcsinh(y)) / power),    power = exp(tail)
+    z = LogTails(sinh(power * arcsinh(y)) / power),    power = 3 / (1 + 2 exp(-tail))
 
 The named quantities are *channels*. Each is a sum of terms: coefficients times products of functions of u_<k.
 `assemble` builds the same function from the library's maps.
@@ -27,6 +27,7 @@ SHAPE_BASIS = Hermite(bound=2.5, tail="constant")
 RECTIFIER = RECTIFIERS["shifted_square"]
 _ROOT_SCALE = -RECTIFIER.root  # type: ignore[operator]
 FLOOR = 0.03  # of both slopes: it bounds how far a draw can stray where there are no data
+TAIL_LIMIT, _MOST_POWER = 1000.0, 3.0  # The tail's curve is straight beyond this y, so that no far row overflows.
 
 Term = tuple[int, Index]
 """A channel and a multi-index."""
@@ -49,8 +50,20 @@ class Curve(NamedTuple):
     bend: np.ndarray
 
 
-def sinh_arcsinh(x: np.ndarray, power: np.ndarray) -> tuple[Curve, Rates]:
-    """`SinhArcsinh` between its limits, and its derivatives by the logarithm of the power."""
+def tail_power(tail: np.ndarray) -> np.ndarray:
+    return _MOST_POWER / (1 + (_MOST_POWER - 1) * np.exp(-tail))
+
+
+def sinh_arcsinh(
+    x: np.ndarray, power: np.ndarray, lower: float = -np.inf, upper: float = np.inf
+) -> tuple[Curve, Rates]:
+    """`SinhArcsinh`, and its derivatives by the logarithm of the power."""
+    if x.min() < lower or x.max() > upper:
+        inside = np.clip(x, lower, upper)
+        curve, rates = sinh_arcsinh(inside, power)
+        rise = (x - inside) * curve.slope
+        curve = Curve(curve.value + rise, curve.slope, curve.bend * (x == inside))
+        return curve, Rates(rates.value + rise * rates.log_slope, rates.log_slope)
     radius = np.sqrt(1 + x * x)
     angle = power * np.copysign(np.log(np.abs(x) + radius), x)
     grown = np.exp(angle)
@@ -82,7 +95,8 @@ class Output:
         self._slope = FLOOR + (1 - FLOOR) * self._root**2
         area = FLOOR * self._r + (1 - FLOOR) * np.einsum("jn,jn->n", self._polynomial, self._overlaps)
 
-        curve, self._by_tail = sinh_arcsinh(channels[OFFSET] + area, np.exp(channels[TAIL]))
+        self._power = tail_power(channels[TAIL])
+        curve, self._by_power = sinh_arcsinh(channels[OFFSET] + area, self._power, -TAIL_LIMIT, TAIL_LIMIT)
         self._curve, self._guard = curve, _log_tails(curve.value)
         self.z = self._guard.value
         slope = self._stretch * self._slope * curve.slope * self._guard.slope
@@ -117,8 +131,9 @@ class Output:
         curve, guard = self._curve, self._guard
         log_slope += (curve.bend + guard.bend * curve.slope) * value
         value *= curve.slope * guard.slope
-        value[TAIL] = guard.slope * self._by_tail.value
-        log_slope[TAIL] = self._by_tail.log_slope + guard.bend * self._by_tail.value
+        by_tail = 1 - self._power / _MOST_POWER
+        value[TAIL] = by_tail * guard.slope * self._by_power.value
+        log_slope[TAIL] = by_tail * (self._by_power.log_slope + guard.bend * self._by_power.value)
         return Rates(value, log_slope)
 
 

@@ -8,7 +8,7 @@ from tmjax.adapt.samples.model import CENTRE, OFFSET, SCALE, SHAPE, TAIL, Output
 from tmjax.adapt.samples.rows import FOLDS
 from tmjax.adapt.samples.table import Table
 
-_LARGEST_SCALE = 45.0  # Nowhere may the scale channel exceed this, so that its exponential is finite in float32.
+_LARGEST_SCALE = 35.0  # Nowhere may the scale channel exceed this, so that its exponential is finite in float32.
 _MOST_STEPS = 40
 
 
@@ -19,7 +19,9 @@ def default_ridge(term: Term) -> float:
         return 0.01 if degree <= 1 else 0.25 * degree
     if channel == SCALE:
         return 4.0 * degree**2 if degree else 0.001
-    if channel in (TAIL, OFFSET):
+    if channel == TAIL:
+        return 2.0
+    if channel == OFFSET:
         return 4.0 * max(degree, 1) ** 2
     return 1.0 * max(degree, 1) ** 2
 
@@ -56,8 +58,8 @@ class Model:
 class Point:
     """A model with values for its coefficients. Losses are sums over the weighted rows.
 
-    The Hessian is Gauss-Newton's: the products of the derivatives of z, plus those of its log-slope. By Stein's identity
-    the rest has mean 0 under the model, so this estimates the Fisher information, and it is never indefinite.
+    The Hessian is Gauss-Newton's: the products of the derivatives of z, plus those of its log-slope. By Stein's
+    identity the rest has mean 0 under the model, so this estimates the Fisher information, and is never indefinite.
     """
 
     def __init__(self, model: Model, values: np.ndarray) -> None:
@@ -122,7 +124,7 @@ class Point:
     def calibrated(self) -> "Point":
         """With the constant scale and tail that suit held-out rows, whose residuals are larger than the fit's own."""
         best, least = np.zeros(2), self.held_out
-        for change in ((tail, scale) for tail in (0, -0.05, -0.15) for scale in (0, -0.02, -0.06, -0.15, -0.3)):
+        for change in ((tail, scale) for tail in (0, -0.08, -0.22) for scale in (0, -0.02, -0.06, -0.15, -0.3)):
             channels = self._held_out_channels.copy()
             channels[[TAIL, SCALE]] += np.array(change)[:, None]
             if (loss := self.weights @ Output(self.model.own, channels).losses) < least:

@@ -12,14 +12,17 @@ def propose_orders(rows: Rows, leading: int) -> list[tuple[int, ...]]:
     """Distinct orders that keep the first `leading` columns in place; the first is the order given.
 
     An order is judged here by regressing each column on cubics of those before it. That cannot see a changing spread,
-    and may then have the direction of a dependence wrong, so the reverse is proposed too.
+    and may then have the direction of a dependence wrong. So its best order is joined by the reverse, and by one that
+    starts from the variable on which the others depend most.
     """
     dim, n = len(rows.columns), rows.weights.sum()
     gram = _gram(rows)
-    head, path = list(range(leading)), _path(np.abs(gram[::_DEGREE, ::_DEGREE]), leading)
+    head, closeness = list(range(leading)), _closeness(rows)
+    ties = np.sort(closeness, axis=0)
+    path, from_hub = _path(closeness, leading, -ties[-4:].sum(axis=0)), _path(closeness, leading, ties.sum(axis=0))
     starts = [head + path, head + path[::-1]]
     best = min((_improved(gram, start, leading, n) for start in starts), key=lambda order: _costs(gram, order)[0].sum())
-    return list(dict.fromkeys(map(tuple, [range(dim), best, head + best[leading:][::-1]])))
+    return list(dict.fromkeys(map(tuple, [range(dim), best, head + best[leading:][::-1], head + from_hub])))
 
 
 def _gram(rows: Rows) -> np.ndarray:
@@ -37,11 +40,19 @@ def _gram(rows: Rows) -> np.ndarray:
     return (features * weights) @ features.T + max(0.1 * crowding**4, 1e-9) * np.eye(len(features))
 
 
-def _path(closeness: np.ndarray, leading: int) -> list[int]:
-    """The free variables, each next the one closest to those placed. Of a chain, that makes a sparse order."""
+def _closeness(rows: Rows) -> np.ndarray:
+    """How strongly each two columns are related, in rank and in distance from the median."""
+    ranks = rows.columns.argsort(axis=1).argsort(axis=1) / len(rows.weights) - 0.5
+    covariance = np.cov(np.concatenate([ranks, np.abs(ranks)]), aweights=rows.weights)
+    squares = covariance**2 / np.outer(np.diagonal(covariance), np.diagonal(covariance))
+    return squares.reshape(2, len(ranks), 2, len(ranks)).sum(axis=(0, 2))
+
+
+def _path(closeness: np.ndarray, leading: int, first: np.ndarray) -> list[int]:
+    """The free variables, each next the closest to those placed. With none placed, the highest in `first` starts."""
     placed, free = list(range(leading)), list(range(leading, len(closeness)))
     while free:
-        pull = closeness[placed][:, free].max(axis=0) if placed else -np.sort(closeness, axis=0)[-3:].sum(axis=0)
+        pull = closeness[placed][:, free].max(axis=0) if placed else first
         placed.append(free.pop(int(pull.argmax())))
     return placed[leading:]
 

@@ -34,8 +34,12 @@ class Rows(NamedTuple):
 
 def as_folds(rng: np.random.Generator, samples: np.ndarray, weights: np.ndarray, dtype: Any) -> Rows:
     """Merge equal rows, so that none is validated against its copy; blur ties; and shuffle."""
-    distinct, owner = np.unique(samples[weights > 0], axis=0, return_inverse=True)
+    distinct, owner, copies = np.unique(samples[weights > 0], axis=0, return_inverse=True, return_counts=True)
     weights = np.bincount(owner.ravel(), weights[weights > 0])
+    # A row that is far commoner than the rest is no copy but an atom, which new data will hold too.
+    usual = np.median(copies)
+    parts = np.where(copies > max(8 * usual, 0.05 * copies.sum()), copies // usual, 1).astype(int)
+    distinct, weights = np.repeat(distinct, parts, axis=0), np.repeat(weights / parts, parts)
     weights = weights * weights.sum() / (weights**2).sum()
     if weights.sum() < FOLDS - 1e-6:
         raise ValueError(
@@ -56,7 +60,7 @@ def _blurred(rng: np.random.Generator, column: np.ndarray, dtype: Any) -> tuple[
     """
     values, owner, counts = np.unique(column, return_inverse=True, return_counts=True)
     tied = np.maximum(0.03 * np.median(np.diff(values)), 0.02 * spread(column) * counts / len(column)) * (counts > 1)
-    rounding = 2 * np.finfo(dtype).eps * spread(column)
+    rounding = 16 * np.finfo(dtype).eps * spread(column)
     return column + np.maximum(tied[owner], rounding) * rng.normal(size=len(column)), len(values)
 
 

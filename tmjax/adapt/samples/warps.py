@@ -40,10 +40,8 @@ class Warp(NamedTuple):
 
     def apply(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """u and log du/dx."""
-        t = (x - self.shift) / self.scale
-        curve = sinh_arcsinh(inside := np.clip(t, self.lower, self.upper), np.array(self.power))[0]
-        value = curve.value + (t - inside) * curve.slope
-        return (value - self.mean) / self.deviation, np.log(curve.slope / (self.scale * self.deviation))
+        curve = sinh_arcsinh((x - self.shift) / self.scale, np.array(self.power), self.lower, self.upper)[0]
+        return (curve.value - self.mean) / self.deviation, np.log(curve.slope / (self.scale * self.deviation))
 
 
 def plain_warps(rows: Rows, dtype: Any) -> list[Warp]:
