@@ -21,7 +21,7 @@ from tmjax.adapt.samples.table import Table
 from tmjax.adapt.samples.warps import Warp
 from tmjax.basis import Hermite
 from tmjax.maps.componentwise import Componentwise
-from tmjax.maps.elementwise import LogTails, SinhArcsinh
+from tmjax.maps.elementwise import LogTails, SinhArcsinh, SteepTails
 from tmjax.maps.permutation import Permutation
 
 KEY = jax.random.key(0)
@@ -61,7 +61,7 @@ def test_the_search_scores_the_map_that_is_built(rng):
     terms = [CONSTANTS, sorted({*CONSTANTS, *divisors((SHAPE + 2, ()))})]
     terms.append(sorted(set(CONSTANTS).union(*map(divisors, extra))))
     components = [dict(zip(some, 0.1 * rng.normal(size=len(some)))) for some in terms]
-    warps = [Warp(0.1, 1.2, power, -3.0, 4.0, 0.2, 0.9) for power in (1.0, 0.6, 1.2)]
+    warps = [Warp(0.1, 1.2, power, -3.0, 4.0, 0.2, 0.9, -1e9, 1e9) for power in (1.0, 0.6, 1.2)]
     table, losses, order = Table(basis, 3, np.ones(200), np.float64), 0, (2, 0, 1)
     for k, (warp, component) in enumerate(zip(warps, components)):
         own, log_slope = warp.apply(x[:, order[k]])
@@ -226,7 +226,12 @@ def test_bad_input(call, message):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: tm.Compose(SinhArcsinh([0.1, 1, 1.7], -2, [1, 2, 3]), LogTails(3), Permutation([0, 2, 1])),
+        lambda: tm.Compose(
+            SteepTails([-0.2, -1, -3], 0.5),
+            SinhArcsinh([0.1, 1, 1.7], -2, [1, 2, 3]),
+            LogTails(3),
+            Permutation([0, 2, 1]),
+        ),
         lambda: Componentwise(tuple(perturbed(tm.triangular_map(3, degree), 0.05) for degree in (1, 2))),
     ],
     ids=["elementwise", "componentwise"],

@@ -1,6 +1,6 @@
 """Bijections of the whole line that reshape each coordinate's tails."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -10,32 +10,22 @@ from jax import Array
 from tmjax.core.arrays import as_real, promote
 from tmjax.maps.base import ChunkMap
 
+_STEEPENING, _STEEPEST = 10.0, 50.0
 
-class SinhArcsinh(ChunkMap):
-    """T(x) = sinh(power * arcsinh(x)) / power in each coordinate, continued linearly outside ``[lower, upper]``.
 
-    This is the transformation of Jones and Pewsey (2009). Far from 0 it acts like |x|^power: the identity at power 1,
-    and a logarithm as the power falls to 0. Each argument is ``(dim,)``, or a scalar for all coordinates.
-    """
+class Elementwise(ChunkMap):
+    """A map of each coordinate alone, whose coefficients are all ``(dim,)`` and include the limits of an interval."""
 
-    power: Array
     lower: Array
     upper: Array
 
-    def __init__(self, power: Any, lower: Any, upper: Any) -> None:
-        given = {"power": power, "lower": lower, "upper": upper}
-        parts = promote([jnp.atleast_1d(as_real(value, name)) for name, value in given.items()])
-        if any(part.ndim > 1 for part in parts) or len({part.size for part in parts} - {1}) > 1:
-            raise ValueError(f"power, lower and upper must be (dim,), but have shapes {[p.shape for p in parts]}.")
-        self.power, self.lower, self.upper = jnp.broadcast_arrays(*parts)
-
     @property
     def dim(self) -> int:
-        return self.power.shape[-1]
+        return self.lower.shape[-1]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.power.shape[:-1]
+        return self.lower.shape[:-1]
 
     @property
     def width(self) -> int:
@@ -44,6 +34,25 @@ class SinhArcsinh(ChunkMap):
     @property
     def is_dense(self) -> bool:
         return False
+
+    def leading(self, count: int) -> Self:
+        return jax.tree.map(lambda leaf: leaf[:count], self)
+
+    def given(self, head: Array) -> Self:
+        return jax.tree.map(lambda leaf: leaf[len(head) :], self)
+
+
+class SinhArcsinh(Elementwise):
+    """T(x) = sinh(power * arcsinh(x)) / power in each coordinate, continued linearly outside ``[lower, upper]``.
+
+    Far from 0 it acts like |x|^power: the identity at power 1, and a logarithm as the power falls to 0. Each argument
+    is ``(dim,)``, or a scalar for all coordinates.
+    """
+
+    power: Array
+
+    def __init__(self, power: Any, lower: Any, upper: Any) -> None:
+        self.power, self.lower, self.upper = _vectors(power=power, lower=lower, upper=upper)
 
     def _curve(self, x: Array) -> tuple[Array, Array]:
         """The value and the slope, with no linear tails."""
@@ -63,11 +72,32 @@ class SinhArcsinh(ChunkMap):
         slope = jnp.hypot(power * inside, 1) / jnp.hypot(x, 1)
         return x + (y - inside) / slope, -jnp.log(slope).sum(axis=1)
 
-    def leading(self, count: int) -> "SinhArcsinh":
-        return jax.tree.map(lambda leaf: leaf[:count], self)
 
-    def given(self, head: Array) -> "SinhArcsinh":
-        return jax.tree.map(lambda leaf: leaf[len(head) :], self)
+class SteepTails(Elementwise):
+    """The identity on ``[lower, upper]``. Beyond, the slope rises linearly, by 10 over each such length, up to 50.
+
+    As the first layer on the way from data in that interval, it reins in the draws that stray far outside.
+    """
+
+    def __init__(self, lower: Any, upper: Any) -> None:
+        self.lower, self.upper = _vectors(lower=lower, upper=upper)
+
+    def _split(self, x: Array) -> tuple[Array, Array, Array]:
+        inside = _clip(x, self.lower[None], self.upper[None])
+        return inside, x - inside, _STEEPENING / (self.upper - self.lower)[None]
+
+    def push(self, x: Array) -> tuple[Array, Array]:
+        inside, beyond, rate = self._split(x)
+        rising = _clip(beyond, (1 - _STEEPEST) / rate, (_STEEPEST - 1) / rate)
+        slope = 1 + rate * jnp.abs(rising)
+        return inside + rising * (1 + slope) / 2 + (beyond - rising) * slope, jnp.log(slope).sum(axis=1)
+
+    def pull(self, y: Array) -> tuple[Array, Array]:
+        inside, beyond, rate = self._split(y)
+        end = (_STEEPEST**2 - 1) / (2 * rate)
+        rising = _clip(beyond, -end, end)
+        slope = jnp.sqrt(1 + 2 * rate * jnp.abs(rising))
+        return inside + 2 * rising / (1 + slope) + (beyond - rising) / slope, -jnp.log(slope).sum(axis=1)
 
 
 class LogTails(ChunkMap):
@@ -108,3 +138,10 @@ class LogTails(ChunkMap):
 def _clip(x: Array, lower: Any, upper: Any) -> Array:
     """Clip, keeping NaN, with derivative 1 at the limits themselves."""
     return jnp.where(x > upper, upper, jnp.where(x < lower, lower, x))
+
+
+def _vectors(**given: Any) -> list[Array]:
+    parts = promote([jnp.atleast_1d(as_real(value, name)) for name, value in given.items()])
+    if any(part.ndim > 1 for part in parts) or len({part.size for part in parts} - {1}) > 1:
+        raise ValueError(f"{', '.join(given)} must each be (dim,), but have shapes {[part.shape for part in parts]}.")
+    return jnp.broadcast_arrays(*parts)

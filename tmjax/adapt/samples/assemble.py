@@ -26,7 +26,7 @@ from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.componentwise import Componentwise
 from tmjax.maps.compose import Compose, Inverse
-from tmjax.maps.elementwise import LogTails, SinhArcsinh
+from tmjax.maps.elementwise import LogTails, SinhArcsinh, SteepTails
 from tmjax.maps.permutation import Permutation
 from tmjax.maps.triangular.map import TriangularMap
 from tmjax.maps.triangular.rectifiers import RECTIFIERS
@@ -54,11 +54,11 @@ def assemble(
         _triangular(shapes, flat, "shifted_square", FLOOR, dtype),
     )
 
-    shift, scale, power, lower, upper, mean, deviation = np.array(warps, dtype).T
+    shift, scale, power, lower, upper, mean, deviation, least, most = np.array(warps, dtype).T
     before: list[Map] = [Inverse(Affine(shift, scale))]
     if (power != 1).any():
         before.append(SinhArcsinh(power, lower, upper))
-    before.append(Inverse(Affine(mean, deviation)))
+    before += [Inverse(Affine(mean, deviation)), SteepTails(least, most)]
     tails = tail_power(np.array([component[TAIL, ()] for component in components])).astype(dtype)
     far = np.full_like(tails, TAIL_LIMIT)
     after: list[Map] = [SinhArcsinh(tails, -far, far), LogTails(len(order))]

@@ -9,11 +9,15 @@ from tmjax.adapt.samples.rows import Rows, spread
 
 _MOST_ROWS = 2000
 _MARGIN = 0.1  # A warp is straight from this share of the range beyond the data, so that no draw grows exponentially.
+_FENCE = 0.2  # From this share on, stray draws are reined in.
 _LIMITS = [(-4.0, 4.0), (-4.0, 2.0), (-3.0, 0.4)]  # of the shift, the log-scale and the log-power, in standard units
 
 
 class Warp(NamedTuple):
-    """u = (SinhArcsinh(power, lower, upper)((x - shift) / scale) - mean) / deviation."""
+    """u = (SinhArcsinh(power, lower, upper)((x - shift) / scale) - mean) / deviation.
+
+    The last layer before the triangular maps is SteepTails(least, most), which leaves every training row as it is.
+    """
 
     shift: float
     scale: float
@@ -22,6 +26,8 @@ class Warp(NamedTuple):
     upper: float
     mean: float
     deviation: float
+    least: float
+    most: float
 
     @classmethod
     def of(cls, x: np.ndarray, weights: np.ndarray, dtype: Any, shift: float, scale: float, power: float) -> "Warp":
@@ -32,14 +38,17 @@ class Warp(NamedTuple):
         low, high = np.quantile(value, [0.002, 0.998], weights=weights, method="inverted_cdf")
         reach = np.array([value.min(), value.max()]) + _MARGIN * np.array([low - high, high - low])
         limits = np.sinh(np.arcsinh(power * reach) / power)
+        ends = np.array([value.min(), value.max()]) + _FENCE * np.ptp(value) * np.array([-1, 1])
         value = np.clip(value, low, high)
         mean = np.average(value, weights=weights)
         deviation = np.sqrt(np.average((value - mean) ** 2, weights=weights))
         limits *= power != 1  # Between equal limits, nothing is rounded.
-        return cls(shift, scale, power, *np.array([*limits, mean, deviation], dtype).tolist())
+        return cls(
+            shift, scale, power, *np.array([*limits, mean, deviation, *(ends - mean) / deviation], dtype).tolist()
+        )
 
     def apply(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """u and log du/dx."""
+        """u and log du/dx, between `least` and `most`."""
         curve = sinh_arcsinh((x - self.shift) / self.scale, np.array(self.power), self.lower, self.upper)[0]
         return (curve.value - self.mean) / self.deviation, np.log(curve.slope / (self.scale * self.deviation))
 
