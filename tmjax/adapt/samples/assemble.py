@@ -40,12 +40,13 @@ def assemble(
 ) -> Standardized:
     """The map from the data to the reference. `warps` and `components` follow the `order` of the columns."""
     centres, scales, shapes = [], [], []
+    zero: Sum = {(): 0.0}
     for k, component in enumerate(components):
         sums: list[Sum] = [{} for _ in range(SHAPE + 1)]
         for (channel, index), value in component.items():
             sums[min(channel, SHAPE)][index + (k,) * max(channel - SHAPE, 0)] = value
-        centres.append(({index: -value for index, value in sums[CENTRE].items()}, {(): 0.0}))
-        scales.append(({(): 0.0}, sums[SCALE]))
+        centres.append(({index: -value for index, value in sums[CENTRE].items()}, zero))
+        scales.append((zero, sums[SCALE]))
         shapes.append((sums[OFFSET], sums[SHAPE]))
     flat = basis.for_slope(own=False)
     maps = (

@@ -23,9 +23,9 @@ from tmjax.maps.triangular.rectifiers import RECTIFIERS
 
 TAIL, CENTRE, SCALE, OFFSET, SHAPE = range(5)  # Channel SHAPE + j multiplies He_j.
 MAX_DEGREE = 12
-SHAPE_BASIS = Hermite(bound=2.5, tail="constant")
-RECTIFIER = RECTIFIERS["shifted_square"]
-_ROOT_SCALE = -RECTIFIER.root  # type: ignore[operator]
+_BOUND = 2.5
+SHAPE_BASIS = Hermite(bound=_BOUND, tail="constant")
+_ROOT_SCALE = -RECTIFIERS["shifted_square"].root  # type: ignore[operator]
 FLOOR = 0.03  # of both slopes: it bounds how far a draw can stray where there are no data
 TAIL_LIMIT, _MOST_POWER = 1000.0, 3.0  # The tail's curve is straight beyond this y, so that no far row overflows.
 
@@ -85,7 +85,7 @@ class Output:
     def __init__(self, own: np.ndarray, channels: np.ndarray) -> None:
         self._stretch = FLOOR + (1 - FLOOR) * np.exp(channels[SCALE])
         self._r = (own - channels[CENTRE]) * self._stretch
-        self._inside = np.clip(self._r, -SHAPE_BASIS.bound, SHAPE_BASIS.bound)  # type: ignore[operator]
+        self._inside = np.clip(self._r, -_BOUND, _BOUND)
 
         # The root of the slope as a polynomial in t, whose square has a closed-form integral.
         self._polynomial = _monomials(len(channels) - SHAPE).T @ channels[SHAPE:]

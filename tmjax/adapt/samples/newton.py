@@ -129,6 +129,8 @@ class Point:
             channels[[TAIL, SCALE]] += np.array(change)[:, None]
             if (loss := self.weights @ Output(self.model.own, channels).losses) < least:
                 best, least = np.array(change), loss
+        # The folds helped to choose the terms, so with few rows new ones stray further than even held-out ones do.
+        best = best + np.array([-1, 0.15]) * min(25 / self.weights.sum(), 0.4)
         values = self.values.copy()
         values[[self.model.terms.index((TAIL, ())), self.model.terms.index((SCALE, ()))]] += best
         return Point(self.model, values)

@@ -24,7 +24,8 @@ class Table:
         self.uses = np.zeros(2, int)  # how often a loss, and a gradient, has been evaluated on it
 
         # Where a function stops changing: in a product in the centre, and anywhere outside the centre.
-        self._cap, self._bound = basis.for_products().cap, basis.bound  # type: ignore[attr-defined]
+        self._cap: float = basis.for_products().cap  # type: ignore[attr-defined]
+        self._bound = basis.for_slope(own=False).flat_beyond(MAX_DEGREE)
         self._ends = {limit: self._functions(np.array([-limit, limit])) for limit in (self._cap, self._bound)}
         self._largest = np.abs(self._functions(np.linspace(0, self._bound, 200))).max(axis=1)
 
