@@ -12,7 +12,7 @@ import tmjax as tm
 from benchmarks.chain import chain
 
 SAMPLES, WEIGHTS = chain(0, 20_004, 2)[0], np.random.default_rng(0).uniform(size=20_004)
-SHIFTS = np.arange(4.0)
+NODES, SHIFTS = np.random.default_rng(1).normal(size=(20_004, 2)), np.arange(4.0)
 
 
 def of_samples(samples, weights):
@@ -25,7 +25,7 @@ def of_nodes(nodes, shift=0.0):
 
 
 def of_shift(shift):
-    return of_nodes(SAMPLES[:64], shift)
+    return of_nodes(NODES[:256], shift)
 
 
 def main(address=None, rank=0):
@@ -50,7 +50,7 @@ def main(address=None, rank=0):
         return {"samples": float(of_samples(shard(SAMPLES), shard(WEIGHTS)).loss), "own members": own}
     return {
         "samples": compiled(of_samples, shard(SAMPLES, AxisType.Explicit), shard(WEIGHTS, AxisType.Explicit)),
-        "nodes": compiled(of_nodes, shard(SAMPLES)),
+        "nodes": compiled(of_nodes, shard(NODES)),
         "members": compiled(jax.vmap(of_shift), shard(SHIFTS)),
     }
 

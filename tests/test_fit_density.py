@@ -30,7 +30,7 @@ def test_default_banana_and_its_result():
     assert tm.variance_diagnostic(fit.map, banana, monte_carlo(KEY, 2, 200_000)) < 1e-4
     assert fit.converged and "converged" in str(fit.status) and fit.status == tm.Reason.CONVERGED
     assert fit.evaluations.loss > fit.steps > 0 and fit.history.gradient_norm[fit.steps] <= 1e-6
-    assert np.isfinite(fit.history.loss).sum() == fit.steps + 1
+    assert np.isfinite(fit.history.loss).sum() == int(fit.steps) + 1
     x = fit.distribution.condition([1.5]).sample(KEY, 20_000)
     assert_allclose([x.mean(), x.std()], [2.25, 1], atol=0.03)
 
@@ -90,7 +90,7 @@ def test_float32(float32):
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs()])
-def test_float32_coefficients_with_a_float64_target(optimizer):
+def test_float32_coefficients_with_a_float64_target(optimizer, peer):
     fit = tm.fit_density(
         tm.triangular_map(2, 1, dtype=np.float32), gaussian([1, 2], np.eye(2)), RULE, optimizer=optimizer
     )
@@ -181,12 +181,14 @@ def test_vmap_keeps_a_bad_member_apart():
     assert_allclose(fits.loss[::2], 2.83788, atol=1e-5)
 
 
-def test_gradient_through_a_fit():
+def test_gradient_through_a_fit_and_its_stage():
     def summary(scale):
-        fit = tm.fit_density(T2, lambda x: banana(x / scale), RULE)
-        return jnp.stack([fit.loss, fit.map(jnp.ones(2))[1]])
+        fit = tm.fit_density(
+            tm.triangular_map(2, 3), bod_posterior(scale * np.array(BOD_DATA)), RULE, l2=0.01, tol=1e-9
+        )
+        return jnp.concatenate([fit.loss[None], fit.map(jnp.ones(2)), fit.inner.coefficients])
 
-    assert_allclose(jax.jacrev(summary)(2.0), [-1, 2], atol=1e-3)
+    assert_allclose(jax.jit(jax.jacrev(summary))(1.0), (summary(1.001) - summary(0.999)) / 0.002, atol=1e-4)
 
 
 def test_coarse_integral_is_refined():

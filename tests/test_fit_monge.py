@@ -72,7 +72,7 @@ def test_arrays_functions_and_iterators_agree_and_progress_shows(capsys):
 
 
 def test_training_goes_on_as_if_unbroken():
-    options = {"strength": lambda step: 0.1 * (step >= 5), "batch_size": 16, "optimizer": optax.adam(0.01)}
+    options = {"strength": lambda step: jnp.where(step >= 5, 0.1, 0.0), "batch_size": 16, "optimizer": optax.adam(0.01)}
     whole = tm.fit_monge(KEY, T, half_moon, Y, steps=20, **options)
     rest = tm.fit_monge(KEY, tm.fit_monge(KEY, T, half_moon, Y, steps=8, **options), half_moon, Y, steps=12)
     assert_allclose(rest.map.coefficients, whole.map.coefficients)

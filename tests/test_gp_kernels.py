@@ -63,7 +63,7 @@ def test_fields_columns_and_structured_arrays_agree(rng):
     assert_allclose((gp.ExpQuad([1, 2]).on(0, 1) * gp.Categorical(cov).on(-1))(columns), expected)
 
 
-def test_a_field_may_be_integers_in_the_data_and_floats_elsewhere():
+def test_a_field_may_be_integers_in_the_data_and_floats_elsewhere(peer):
     f = gp.process("f", lambda a, b: jnp.exp(-0.5 * (a["t"] - b["t"]) ** 2))
     cov = gp.prior.cov(f({"t": np.arange(2)}), f({"t": [0.5]}))
     assert_allclose(cov, np.full((2, 1), np.exp(-0.125)))

@@ -115,7 +115,7 @@ def test_float32_map_stays_float32_with_x64_on():
     assert T(x.astype(np.float64)).dtype == np.float64
 
 
-def test_plain_transformations():
+def test_plain_transformations(peer):
     T, x = case("compose")
     y = T(x)
     for function in (jax.jit(T), jax.checkpoint(T), jax.vmap(jax.vmap(T)), lambda x: jax.jit(lambda T, x: T(x))(T, x)):

@@ -34,7 +34,7 @@ def run(*argument_lists):
 def alone():
     return {
         "samples": work.of_samples(work.SAMPLES, work.WEIGHTS).loss,
-        "nodes": work.of_nodes(work.SAMPLES).loss,
+        "nodes": work.of_nodes(work.NODES).loss,
         "members": [work.of_shift(shift).loss for shift in work.SHIFTS],
     }
 

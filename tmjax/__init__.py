@@ -4,6 +4,7 @@ from tmjax import basis, examples, gp, grid, ot, plot, quadrature
 from tmjax.adapt.density import adapt_density
 from tmjax.adapt.laplace import laplace
 from tmjax.adapt.lazy import fit_lazy
+from tmjax.adapt.samples import adapt_samples
 from tmjax.adapt.temper import fit_tempered
 from tmjax.core.archive import FileError
 from tmjax.core.checkpoint import Interrupted
@@ -60,6 +61,7 @@ __all__ = [
     "TrainingError",
     "TriangularMap",
     "adapt_density",
+    "adapt_samples",
     "basis",
     "density_loss",
     "examples",

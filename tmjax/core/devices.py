@@ -58,7 +58,7 @@ def on_any_mesh(function: Function) -> Function:
 
     @wraps(function)
     def placed(*args: Any, **options: Any) -> Any:
-        if jax.device_count() == 1 or not any(map(needs_it, jax.tree.leaves((args, options)))):
+        if not any(map(needs_it, jax.tree.leaves((args, options)))):
             return function(*args, **options)
         arrays, rest = eqx.partition((args, options), is_explicit)
         types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]

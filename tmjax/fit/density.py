@@ -104,7 +104,6 @@ def _with_stages(T: Map, target: Any, nodes: Stored, reference: Distribution) ->
     if head or not isinstance(reference, StandardNormal):
         before = Inverse(moment_match(nodes.through(Compose(*head))[0] if head else nodes, T.is_dense))
     energy = Energy(target, Compose(*tail) if tail else None)
-    energy = energy if is_eager() else jax.lax.stop_gradient(energy)
     return Standardized(T, before, locate(energy, T.dim, nodes.points.dtype, T.is_dense))
 
 

@@ -1,7 +1,8 @@
 """Finding where a target density is, and how wide: the affine stage of a density fit.
 
 This is Gaussian variational inference by natural gradients, which no choice of units affects. If it does not settle
-from the origin, it is tried again from the target's mode.
+from the origin, it is tried again from the target's mode. A dense stage decides which maps a fit can reach, so L-BFGS
+then takes it all the way: otherwise the fit would not be a smooth function of the target.
 """
 
 from typing import Any, NamedTuple
@@ -15,16 +16,23 @@ from tmjax.core.algebra import matmul, select
 from tmjax.core.arrays import is_traced
 from tmjax.core.chunks import map_chunks
 from tmjax.core.devices import member_by_member
-from tmjax.core.jit import jit_static
+from tmjax.core.jit import is_eager, jit_static
 from tmjax.core.module import Module
+from tmjax.fit.implicit import at_minimum
+from tmjax.fit.minimize import Objective
 from tmjax.fit.mode import find_mode, newton_step
+from tmjax.fit.solvers.base import Point
+from tmjax.fit.solvers.descent import LBFGS
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 
 _MOST_STEPS = 60
+_MOST_POLISHING = 30
 _MOST_FOR_HESSIAN = 300  # Past this dimension only the diagonal of the Hessian is estimated.
 _CLOSE = 0.03  # in standard deviations, and in their logarithms
 _LOST = 0.2
+_NEAR = 0.5
+_POLISHER = LBFGS(memory=8)
 
 
 class Energy(Module):
@@ -54,6 +62,26 @@ class _State(NamedTuple):
     damping: Array
     distance: Array
     steps: Array
+    polishing: Array  # how many of those were taken near the end
+    move: Array  # from the frame to the trial, as `_moved` takes it
+    memory: Array
+
+
+class _Divergence(Objective):
+    """What `locate` minimises, as a function of a move from its result."""
+
+    energy: Energy
+    stage: Affine
+    nodes: Array
+    start: Array
+
+    def solution(self, parameters: Array) -> Affine:
+        return Affine(*_moved(self.stage.shift, self.stage.matrix, parameters), lower=True)
+
+    def loss(self, parameters: Array, step: Array, slack: Array) -> tuple[Array, Array]:
+        x, log_det = self.solution(parameters).push(self.nodes)
+        loss = (self.energy(x) - log_det).mean()
+        return loss, jnp.zeros_like(loss)
 
 
 def locate(energy: Energy, dim: int, dtype: Any, dense: bool, *, precise: bool = False) -> Affine:
@@ -62,11 +90,18 @@ def locate(energy: Energy, dim: int, dtype: Any, dense: bool, *, precise: bool =
     `precise` takes more nodes and steps, for a caller that cannot correct the result in every direction.
     """
     dense = dense and dim <= _MOST_FOR_HESSIAN
-    frame, lost = _descend(energy, np.zeros(dim, dtype), np.ones(dim, dtype), np.True_, dense, precise)
+    fixed = energy if is_eager() else jax.lax.stop_gradient(energy)
+    frame, lost = _descend(fixed, np.zeros(dim, dtype), np.ones(dim, dtype), np.True_, dense, precise)
     if dim <= _MOST_FOR_HESSIAN and (is_traced(lost) or lost):
-        again = _descend(energy, *mode_of(energy, lost, dim, np.dtype(dtype)), lost, dense, precise)[0]
-        frame = select(lost & (again.divergence < frame.divergence), again, frame)
-    return Affine(frame.shift, frame.factor, lower=True)
+        again = _descend(fixed, *mode_of(fixed, lost, dim, np.dtype(dtype)), lost, dense, precise)
+        frame, lost = select(lost & (again[0].divergence < frame.divergence), again, (frame, lost))
+    stage = Affine(frame.shift, frame.factor, lower=True)
+    if not is_traced(energy):
+        return stage
+    nodes = jnp.asarray(_nodes(dim, dim <= _MOST_FOR_HESSIAN, precise), dtype)
+    objective = _Divergence(energy, stage, nodes, jnp.zeros(dim + frame.factor.size, dtype))
+    move = at_minimum(objective, objective.start, frame.divergence, np.True_)[0]
+    return select(lost, stage, objective.solution(move))
 
 
 @jit_static(2, 3)
@@ -96,9 +131,13 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, p
         divergence = values.mean() - jnp.log(_diagonal(factor)).sum()
         return _Frame(shift, factor, divergence, slopes.mean(axis=0), hessian)
 
+    eps = float(jnp.finfo(nodes.dtype).eps)
+
     def improve(s: _State) -> _State:
         new = measure(*s.trial)
-        accept = jnp.isfinite(new.divergence + new.hessian.sum()) & (new.divergence < s.frame.divergence)
+        near = dense & (s.distance < _NEAR)
+        noise = jnp.where(near, 16 * eps * (1 + jnp.abs(new.divergence)), 0)
+        accept = jnp.isfinite(new.divergence + new.hessian.sum()) & (new.divergence < s.frame.divergence + noise)
         frame = select(accept, new, s.frame)
         damping = jnp.where(accept, jnp.minimum(2 * s.damping, 1), s.damping / 4)
         # A noisy Hessian can be nearly singular, and then no fraction of its step is any good.
@@ -109,18 +148,42 @@ def _descend(energy: Energy, shift: Any, scale: Any, wanted: Any, dense: bool, p
         stretch, change = _stretch(frame.hessian, damping, dense)
         trial = frame.shift + times(frame.factor, damping * step), times(frame.factor, stretch)
         distance = jnp.where(jnp.isfinite(frame.divergence), jnp.maximum(jnp.abs(step).max(), change), 0)
-        return _State(frame, trial, damping, distance, s.steps + 1)
+        state = s._replace(frame=frame, trial=trial, damping=damping, distance=distance, steps=s.steps + 1)
+        if not dense:
+            return state
+        here = Point(s.move, frame.divergence, frame.divergence, _gradient(frame))
+        rise = _gradient(new) - _gradient(s.frame)
+        direction, memory, _ = _POLISHER.direction(None, here, s.move, rise, s.memory, ~near)
+        move = jnp.where(near, damping, damping / 2) * direction
+        trial = select(distance < _NEAR, _moved(frame.shift, frame.factor, move), trial)
+        return state._replace(trial=trial, polishing=s.polishing + near.astype(jnp.int32), move=move, memory=memory)
 
     def unfinished(s: _State) -> Array:
-        return (
-            wanted & (s.distance > (_CLOSE / 10 if precise else _CLOSE)) & (s.damping > 0.01) & (s.steps < _MOST_STEPS)
-        )
+        close = max(1e-8, 3000 * eps) if dense else _CLOSE / 10 if precise else _CLOSE
+        spare = (s.steps - s.polishing < _MOST_STEPS) & (s.polishing < _MOST_POLISHING)
+        return wanted & (s.distance > close) & (s.damping > 0.01) & spare
 
-    zeros, far = jnp.zeros_like(shift), jnp.full((), jnp.inf, shift.dtype)
+    zeros, far, none = jnp.zeros_like(shift), jnp.full((), jnp.inf, shift.dtype), jnp.int32(0)
     start = shift, jnp.diag(scale) if dense else scale
     frame = _Frame(*start, far, zeros, jnp.diag(zeros) if full else zeros)
-    end = jax.lax.while_loop(unfinished, improve, _State(frame, start, jnp.ones_like(far), far, jnp.int32(0)))
+    move = jnp.zeros(dim + dim**2 if dense else 0, far.dtype)
+    state = _State(frame, start, jnp.ones_like(far), far, none, none, move, _POLISHER.blank(move))
+    end = jax.lax.while_loop(unfinished, improve, state)
     return end.frame, ~((end.distance < _LOST) & jnp.isfinite(end.frame.divergence))
+
+
+def _moved(shift: Array, factor: Array, move: Array) -> tuple[Array, Array]:
+    """A Gaussian after a small move in its own units: a shift, and then the entries of a change to its factor."""
+    step, change = move[: len(shift)], move[len(shift) :].reshape(factor.shape)
+    if factor.ndim == 1:
+        return shift + factor * step, factor + factor * change
+    return shift + matmul(factor, step), factor + matmul(factor, jnp.tril(change))
+
+
+def _gradient(frame: _Frame) -> Array:
+    """The gradient of a dense frame's divergence by a move."""
+    identity = jnp.eye(len(frame.shift), dtype=frame.shift.dtype)
+    return jnp.concatenate([frame.gradient, jnp.tril(frame.hessian - identity).ravel()])
 
 
 def _nodes(dim: int, full: bool, precise: bool) -> np.ndarray:

@@ -103,6 +103,10 @@ class Monitor:
         return time.perf_counter() - self.started
 
     @property
+    def is_out_of_time(self) -> bool:
+        return self.time_limit is not None and self.elapsed >= self.time_limit
+
+    @property
     def listens(self) -> bool:
         return self.trace or self.callback is not None
 
@@ -184,7 +188,7 @@ def run(
                     due = step % monitor.every == 0 or stop != Reason.RUNNING
                     if due and monitor.tell(task, state, step, figures) and stop == Reason.RUNNING:
                         stop = Reason.CALLBACK
-                if stop == Reason.RUNNING and monitor.time_limit is not None and monitor.elapsed >= monitor.time_limit:
+                if stop == Reason.RUNNING and monitor.is_out_of_time:
                     stop = Reason.TIME_LIMIT
                 if checkpoint is not None and checkpoint.due and int(state.code) == Reason.RUNNING:
                     checkpoint.write_tree(state)

@@ -175,9 +175,8 @@ class _Minimization(Task):
         finite = jnp.isfinite(here.loss + here.gradient_norm)
         lowest = select(carry.first, here, jax.tree.map(jnp.minimum, carry.lowest, here))
         better = (here.loss < carry.lowest.loss - noise) | (here.gradient_norm < carry.lowest.gradient_norm)
-        idle = jnp.where(
-            better | carry.first, 0, carry.idle + jnp.where(move.step == 0, self.solver.cost_of_failure, 1)
-        )
+        wasted = jnp.where(move.step == 0, self.solver.cost_of_failure, jnp.int32(1))
+        idle = jnp.where(better | carry.first, 0, carry.idle + wasted)
 
         def within(value: Array, tolerance: Any) -> Any:
             return False if tolerance is None else ~carry.first & (value <= jnp.asarray(tolerance, value.dtype))

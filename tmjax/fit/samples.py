@@ -70,7 +70,7 @@ def fit_samples(
     samples, weights = as_samples(samples[:, None] if samples.ndim == 1 == S.dim else samples, weights, S.dim)
     penalties = as_penalties(template.inner, dtype, l2, penalty, frozen)
     if not is_traced((samples, weights)):
-        _check_samples(samples, weights, dtype)
+        check_samples(samples, weights, dtype)
         _check_enough(template.inner, len(samples) if weights is None else int((weights > 0).sum()), penalties)
 
     points = as_weighted(samples, weights, dtype)
@@ -99,7 +99,7 @@ def _with_stages(S: Map, points: Points, reference: Distribution) -> Standardize
     return Standardized(S, before, after)
 
 
-def _check_samples(samples: Any, weights: Any, dtype: np.dtype) -> None:
+def check_samples(samples: Any, weights: Any, dtype: np.dtype) -> None:
     check_finite(samples, "samples")
     samples, used = inspectable(samples), None if weights is None else (weights > 0)[:, None]
     low = np.asarray(samples.min(0) if used is None else samples.min(0, where=used, initial=samples.max()), float)

@@ -145,7 +145,7 @@ def moved(point: Points, direction: Direction, step: Any) -> Points:
     field, column = direction
     if field is not None:
         return point | {field: moved(point[field], (None, column), step)}
-    return point + (step if column is None else step * (np.arange(len(point)) == column))
+    return point + (step if column is None else jnp.where(np.arange(len(point)) == column, step, 0))
 
 
 def differentiate(function: Callable[..., Array], directions: tuple[Direction, ...], argument: int = 0) -> Any:

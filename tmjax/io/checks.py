@@ -41,6 +41,27 @@ def section(f: Any) -> None:
     require(f.head.shape[-1] < f.map.dim, f"it holds {f.head.shape[-1]} of {f.map.dim} inputs fixed")
 
 
+def componentwise(f: Any) -> None:
+    same_dim("maps")(f)
+    require(all(T.plan.is_monotone for T in f.maps), "its maps are not all monotone")
+    require(f.head is None or f.head.shape[-1] < f.maps[0].dim, "it holds all its inputs fixed")
+
+
+def log_tails(f: Any) -> None:
+    as_count(f.dim, "its dim", 1, _MOST_COORDINATES)
+    require(0 <= f.knee < math.inf and 0 < f.scale < math.inf, f"its knee is {f.knee} and its scale {f.scale}")
+
+
+def lazy(f: Any) -> None:
+    dim, rank = f.directions.shape[-2:]
+    require(dim >= rank == f.inner.dim, f"it has {rank} directions in {dim} dimensions, for a map of {f.inner.dim}")
+
+
+def adapted(f: Any) -> None:
+    same_dim("map", "inner", "reference")(f)
+    require(sorted(f.order) == list(range(f.map.dim)), "its order does not list each column once")
+
+
 def bounded(f: Any) -> None:
     ordered = len(f.lower) == len(f.upper) > 0 and all(low < high for low, high in zip(f.lower, f.upper))
     require(ordered, "it does not have a lower limit below each upper limit")

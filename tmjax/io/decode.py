@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +60,15 @@ def _entries(node: dict[str, Any], **expected: Any) -> list[Any]:
     return [node[name] for name in expected]
 
 
+class _Part(NamedTuple):
+    """A record, with the axes that the records around it add to those of the stack."""
+
+    kind: Kind
+    fields: dict[str, Any]
+    place: str
+    axes: Batch = ()
+
+
 class _Decoder:
     """Builds objects from the leaves up.
 
@@ -73,7 +82,7 @@ class _Decoder:
         self.converted: dict[tuple[Any, ...], Any] = {}
         self.structures: list[Any] = []
         self.in_structure = False
-        self.parts: list[tuple[Kind, dict[str, Any], str]] | None = None
+        self.parts: list[_Part] | None = None
         self.shapes: list[Batch] = []
 
     def add_structure(self, node: Any, place: str) -> None:
@@ -125,11 +134,13 @@ class _Decoder:
         outermost = self.parts is None
         if self.parts is None:
             self.parts, self.shapes = [], []
-        fields = dict(kind.defaults)
+        fields, first = dict(kind.defaults), len(self.parts)
         for name, node in nodes.items():
             fields[name] = self.value(node, f"{place}.{kind.attribute(name)}", depth + 1)
         obj = kind.create(fields)
-        self.parts.append((kind, fields, place))
+        if kind.layers is not None:
+            self.parts[first:] = [part._replace(axes=kind.layers(obj) + part.axes) for part in self.parts[first:]]
+        self.parts.append(_Part(kind, fields, place))
         if outermost:
             _verify(self.parts, self.shapes)
             self.parts = None
@@ -159,7 +170,7 @@ class _Decoder:
         return self.converted[key]
 
 
-def _verify(parts: list[tuple[Kind, dict[str, Any], str]], shapes: list[Batch]) -> None:
+def _verify(parts: list[_Part], shapes: list[Batch]) -> None:
     """Find a shape of stack, perhaps none, under which every part is sound; or raise for the nearest miss."""
     misses = []
     # One array would give every candidate. A second lets the error blame the first, if that is the wrong one.
@@ -167,9 +178,9 @@ def _verify(parts: list[tuple[Kind, dict[str, Any], str]], shapes: list[Batch]) 
     for batch in sorted(starts):
         passed = 0
         try:
-            for kind, fields, place in parts:
+            for kind, fields, place, axes in parts:
                 with _at(place):
-                    kind.verify(fields, batch)
+                    kind.verify(fields, batch + axes)
                 passed += 1
         except Invalid as error:
             misses.append((passed, error))

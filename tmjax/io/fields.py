@@ -56,6 +56,7 @@ class Kind:
         attributes: today's attribute for a field, where the names differ.
         defaults: values for the fields that were added after files of this kind were first written.
         take, build: from an object to its fields and back, where these are not just its attributes.
+        layers: the axes along which an object stacks the records inside it, if it does.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Kind:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     take: Callable[[Any], dict[str, Any]] | None = None
     build: Callable[[Any], Any] | None = None
+    layers: Callable[[Any], Batch] | None = None
 
     def attribute(self, name: str) -> str:
         return self.attributes.get(name, name)
@@ -86,9 +88,8 @@ class Kind:
         attributes = {self.attribute(name): value for name, value in fields.items()}
         if not issubclass(self.cls, Module):
             return self.cls(**attributes)
-        obj = object.__new__(
-            self.cls
-        )  # As JAX rebuilds a pytree: a constructor would round, compile or refuse a stack.
+        # As JAX rebuilds a pytree: a constructor would round, compile or refuse a stack.
+        obj = object.__new__(self.cls)
         for name, value in attributes.items():
             object.__setattr__(obj, name, value)
         return obj

@@ -10,6 +10,9 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from tmjax.adapt.density_rounds import AdaptiveFit, Rounds
+from tmjax.adapt.samples.fit import AdaptedFit, AdaptedHistory
+from tmjax.adapt.temper import TemperedFit
 from tmjax.basis import Basis, Hermite, HermiteFunctions, Legendre, RadialBasis
 from tmjax.basis.families import Capped
 from tmjax.core.tracing import Traced
@@ -41,9 +44,13 @@ from tmjax.io.fields import Kind, Numbers
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.bounded import Bounded
+from tmjax.maps.componentwise import Componentwise
 from tmjax.maps.compose import Compose, Inverse
+from tmjax.maps.elementwise import LogTails, SinhArcsinh, SteepTails
 from tmjax.maps.function import FunctionMap
+from tmjax.maps.lazy import DeepLazyMap, LazyMap
 from tmjax.maps.neural import NeuralMap
+from tmjax.maps.permutation import Permutation
 from tmjax.maps.triangular.map import Section, TriangularMap
 from tmjax.maps.triangular.structure import Structure
 from tmjax.ot.costs import PNorm, SquaredEuclidean
@@ -66,6 +73,11 @@ _STRUCTURE = {
     **dict.fromkeys(["positions", "degrees"], Numbers("factors", dtype=jnp.integer)),
 }
 _NEURAL = {"shortcut": Numbers("dim dim"), "weights": tuple, "biases": tuple}
+_COMPONENTWISE = {"maps": tuple[TriangularMap, ...], "head": Numbers("known", optional=True)}
+_INTERVALS = dict.fromkeys(["lower", "upper"], Numbers("dim"))
+_COUNTS = Numbers("rows", dtype=jnp.integer)
+_TEMPERED = {"diagnostic": NUMBER, "temperatures": Numbers("rounds")}
+_ADAPTED = {"inner": Componentwise, "history": AdaptedHistory, "order": tuple[int, ...]}
 _NORMAL = {"map": Affine, "base": StandardNormal}
 _MONGE = {
     "map": Map,
@@ -138,6 +150,13 @@ KINDS = [
         {"inner": Map, "before": Map | None, "after": Map | None},
         same_dim("inner", "before", "after"),
     ),
+    Kind("componentwise", Componentwise, _COMPONENTWISE, checks.componentwise),
+    Kind("permutation", Permutation, {"order": tuple[int, ...]}, build=lambda f: Permutation(f.order)),
+    Kind("sinh_arcsinh", SinhArcsinh, _INTERVALS | {"power": Numbers("dim")}),
+    Kind("steep_tails", SteepTails, _INTERVALS),
+    Kind("log_tails", LogTails, {"dim": int, "knee": float, "scale": float}, checks.log_tails),
+    Kind("lazy_map", LazyMap, {"directions": Numbers("dim rank"), "inner": Map}, checks.lazy),
+    Kind("deep_lazy_map", DeepLazyMap, {"stack": LazyMap}, layers=lambda T: T.stack.batch_shape[-1:] or (1,)),
     # Distributions and rules
     Kind("standard_normal", StandardNormal, {"dim": int}, checks.standard_normal),
     Kind("pushforward", Pushforward, {"map": Map, "base": Distribution}, same_dim("map", "base")),
@@ -151,6 +170,11 @@ KINDS = [
     Kind("history", History, {"loss": Numbers("rows"), "gradient_norm": Numbers("rows")}),
     Kind("minimum", Minimum, MINIMUM),
     Kind("fit", Fit, FIT, same_dim("map", "reference")),
+    Kind("adaptive_fit", AdaptiveFit, FIT | {"diagnostic": NUMBER, "rounds": Rounds}, same_dim("map", "reference")),
+    Kind("rounds", Rounds, {"diagnostic": Numbers("rows")} | dict.fromkeys(["coefficients", "nodes"], _COUNTS)),
+    Kind("tempered_fit", TemperedFit, FIT | _TEMPERED, same_dim("map", "reference")),
+    Kind("adapted_fit", AdaptedFit, FIT | _ADAPTED, checks.adapted),
+    Kind("adapted_history", AdaptedHistory, dict.fromkeys(["loss", "gradient_norm", "held_out"], Numbers("rows"))),
     # Draws
     Kind("weighted_draws", WeightedDraws, _WEIGHTED, checks.draws),
     Kind("metropolis_chains", MetropolisChains, _CHAINS | {"pareto_k": NUMBER}, checks.draws),

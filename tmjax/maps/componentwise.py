@@ -1,15 +1,12 @@
 """Triangular maps composed in each component's own variable."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from tmjax.core.arrays import promote
 from tmjax.maps.base import ChunkMap
-from tmjax.maps.triangular.inverse import _solve
+from tmjax.maps.triangular.inverse import invert
 from tmjax.maps.triangular.map import TriangularMap
 
 
@@ -69,30 +66,7 @@ class Componentwise(ChunkMap):
         return y[self._known :].T, jnp.where(jnp.isnan(y), jnp.nan, log_slope)[self._known :].sum(axis=0)
 
     def pull(self, y: Array) -> tuple[Array, Array]:
-        plans, inputs, zeros = [T.plan for T in self.maps], self._whole(jnp.zeros_like(y)), jnp.zeros(len(y), y.dtype)
-        layouts = [(i, layout) for i, plan in enumerate(plans) for layout in plan.layouts]
-        fixed, carried = zip(*(layout.start(layout.weights(self.maps[i].values), len(y)) for i, layout in layouts))
-        tables = [jnp.stack(plan.earlier(inputs)) for plan in plans]
-
-        def contract(carried: Any, k: Array, tables: list[Array]) -> tuple[Any, ...]:
-            return tuple(zip(*(layout.step(f, c, k, tables[i]) for (i, layout), f, c in zip(layouts, fixed, carried))))
-
-        def solve(state: Any, item: Any) -> tuple[Any, Array]:
-            (carried, tables, log_det, verdict), (k, x) = state, item
-            carried, b = contract(carried, k, tables)
-            for plan, offset, slope in reversed([*zip(plans, b[::2], b[1::2])]):
-                x, outcome = _solve(plan, (offset, slope), x)
-                log_det -= plan.component((offset, slope), x).log_slope
-                verdict = jnp.where(verdict == 0, outcome, verdict)
-            rows = [jnp.stack(plan.earlier(x)) for plan in plans]
-            tables = [jax.lax.dynamic_update_index_in_dim(table, row, k, axis=1) for table, row in zip(tables, rows)]
-            return (carried, tables, log_det, verdict), x
-
-        if self._known:
-            carried = jax.lax.fori_loop(0, self._known, lambda k, carried: contract(carried, k, tables)[0], carried)
-        items = jnp.arange(self._known, len(inputs)), y.T
-        (_, _, log_det, verdict), x = jax.lax.scan(solve, (carried, tables, zeros, zeros), items)
-        return jnp.where((verdict == 0)[:, None], x.T, jnp.nan), jnp.where(verdict == 0, log_det, verdict)
+        return invert([(T.plan, T.values) for T in self.maps], y, self.head)
 
     def leading(self, count: int) -> "Componentwise":
         return Componentwise(tuple(T.leading(self._known + count) for T in self.maps), self.head)

@@ -17,11 +17,12 @@ from tmjax.core.archive import PathLike
 from tmjax.core.arrays import as_count, as_real, as_rows, as_weights, check_key, common_dtype, is_traced
 from tmjax.core.checkpoint import Checkpoint, Interrupted
 from tmjax.core.jit import is_eager
+from tmjax.core.progress import Bar
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.distributions import StandardNormal
 from tmjax.fit.common import Fit
-from tmjax.fit.loop import _BAR_DELAY_SECONDS, Monitor, _progress_bar
-from tmjax.fit.samples import _check_samples
+from tmjax.fit.loop import Monitor
+from tmjax.fit.samples import check_samples
 from tmjax.fit.solvers.base import Evaluations
 from tmjax.fit.status import Reason, Status
 from tmjax.maps.componentwise import Componentwise
@@ -115,7 +116,7 @@ def adapt_samples(
     weights = as_weights(weights, len(samples), "weights")
     leading = as_count(leading, "leading", 0, dim)
     max_terms = dim + 100 if max_terms is None else as_count(max_terms, "max_terms", 0)
-    _check_samples(samples, weights, dtype)
+    check_samples(samples, weights, dtype)
     if graph is None:
         check_independent(samples[weights > 0], dtype)
     graph = np.ones((dim, dim), bool) if graph is None else as_graph(graph, dim, ordered=not reorder)
@@ -138,28 +139,17 @@ def adapt_samples(
 
 
 def _run(sweep: Sweep, monitor: Monitor, store: Checkpoint) -> Reason:
-    bar = None
     store.write(sweep.record())  # A bad path fails now, not after the work.
-    try:
-        for _ in sweep.steps():
-            if store.due:
-                store.write(sweep.record())
-            if (
-                len(sweep.done) < sweep.total
-                and monitor.time_limit is not None
-                and monitor.elapsed >= monitor.time_limit
-            ):
-                return Reason.TIME_LIMIT
-            if bar is None and (
-                monitor.progress or (monitor.progress is None and monitor.elapsed > _BAR_DELAY_SECONDS)
-            ):
-                bar = _progress_bar(sweep.total)
-            if bar is not None:
-                bar.update(len(sweep.done) - bar.n)
-    finally:
-        store.write(sweep.record())
-        if bar is not None:
-            bar.close()
+    with Bar(sweep.total, "column", monitor.progress) as bar:
+        try:
+            for _ in sweep.steps():
+                bar.show(len(sweep.done))
+                if store.due:
+                    store.write(sweep.record())
+                if len(sweep.done) < sweep.total and monitor.is_out_of_time:
+                    return Reason.TIME_LIMIT
+        finally:
+            store.write(sweep.record())
     return Reason.BUDGET if any(column.grown.spent for column in sweep.best(sweep.total)[1]) else Reason.VALIDATED
 
 

@@ -110,7 +110,7 @@ class LBFGS(Descent):
         return jnp.zeros((2, self.memory, len(parameters)), parameters.dtype)
 
     def direction(
-        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+        self, loss: Loss | None, point: Point, s: Array, y: Array, memory: Any, forget: Array
     ) -> tuple[Array, Any, Any]:
         m, g = self.memory, point.gradient
         longer = jnp.concatenate([memory[:, 1:], jnp.stack([s, y])[:, None]], axis=1)

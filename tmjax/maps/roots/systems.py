@@ -93,7 +93,7 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
         rejections = where(accept, 0, s.rejections + 1)
         stalled = (rejections >= where(near, 5, 30)) | every(trial == x) | (s.age >= _STEPS_PER_ATTEMPT)
         over = where(fresh, ~accept, stalled)
-        attempts = s.attempts + (over & ~fresh)
+        attempts = where(over & ~fresh, s.attempts + 1, s.attempts)
         solved = finite & (arrived | (over & near))
         failed = (over & ((attempts >= _ATTEMPTS) | (s.restarts >= restarts.shape[1]))) | (accept & ~finite)
         root = where(arrived, s.trial + jnp.where(jnp.abs(step) <= eps**0.5 * size, step, 0), x)
@@ -111,7 +111,7 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
             near=near,
             rejections=rejections,
             age=where(over, 0, s.age + 1),
-            restarts=s.restarts + over,
+            restarts=where(over, s.restarts + 1, s.restarts),
             attempts=attempts,
             fallback=where(fresh & accept, s.trial, s.fallback),
             verdict=where(running, where(solved, 0, where(failed, jnp.nan, s.verdict)), s.verdict),

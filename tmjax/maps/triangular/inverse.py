@@ -1,6 +1,7 @@
 """Inverting a triangular map, one component after another."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,36 +17,39 @@ from tmjax.maps.triangular.plan import Plan
 _GRID = np.concatenate([[-1e12], np.sinh(np.linspace(-8, 8, 129)), [1e12]])
 
 
-def invert(plan: Plan, coefficients: Array, y: Array, head: Array | None = None) -> tuple[Array, Array]:
-    """Solve T(x) = y for y ``(dim, n)``, giving x and the inverse's log-determinant.
+def invert(parts: Sequence[tuple[Plan, Array]], y: Array, head: Array | None = None) -> tuple[Array, Array]:
+    """Solve T(x) = y for y ``(n, dim)``, giving x and the inverse's log-determinant.
 
-    With `head`, the leading inputs are known, and y and the results cover only the remaining components.
+    `parts` are plans with their coefficients, which T applies in turn to each component's own variable. With `head`,
+    the leading inputs are known, and y and the results cover only the remaining components.
     """
-    known, n = 0 if head is None else len(head), y.shape[1]
-    dim = known + len(y)
-    fixed, carried = zip(*(layout.start(layout.weights(coefficients), n) for layout in plan.layouts))
-    inputs = jnp.zeros((dim, n), y.dtype)
+    plans, known, n = [plan for plan, _ in parts], 0 if head is None else len(head), len(y)
+    inputs = jnp.zeros((known + y.shape[1], n), y.dtype)
     if head is not None:
         inputs = inputs.at[:known].set(head[:, None])
-    table = jnp.stack(plan.earlier(inputs))
+    layouts = [(i, layout) for i, plan in enumerate(plans) for layout in plan.layouts]
+    fixed, carried = zip(*(layout.start(layout.weights(parts[i][1]), n) for i, layout in layouts))
+    tables = [jnp.stack(plan.earlier(inputs)) for plan in plans]
 
-    def contract(carried: Any, k: Array, table: Array) -> tuple[Any, Any]:
-        steps = (layout.step(f, c, k, table) for layout, f, c in zip(plan.layouts, fixed, carried))
-        return tuple(zip(*steps))
+    def contract(carried: Any, k: Array, tables: list[Array]) -> tuple[Any, ...]:
+        return tuple(zip(*(layout.step(f, c, k, tables[i]) for (i, layout), f, c in zip(layouts, fixed, carried))))
 
     def solve(state: Any, item: Any) -> tuple[Any, Array]:
-        (carried, table, log_det, verdict), (k, target) = state, item
-        carried, b = contract(carried, k, table)
-        x, outcome = _solve(plan, b, target)
-        table = jax.lax.dynamic_update_index_in_dim(table, jnp.stack(plan.earlier(x)), k, axis=1)
-        log_det = log_det - plan.component(b, x).log_slope
-        return (carried, table, log_det, jnp.where(verdict == 0, outcome, verdict)), x
+        (carried, tables, log_det, verdict), (k, x) = state, item
+        carried, contracted = contract(carried, k, tables)
+        for i, plan in reversed([*enumerate(plans)]):
+            b = tuple(part for (owner, _), part in zip(layouts, contracted) if owner == i)
+            x, outcome = _solve(plan, b, x)
+            log_det, verdict = log_det - plan.component(b, x).log_slope, jnp.where(verdict == 0, outcome, verdict)
+        rows = [jnp.stack(plan.earlier(x)) for plan in plans]
+        tables = [jax.lax.dynamic_update_index_in_dim(table, row, k, axis=1) for table, row in zip(tables, rows)]
+        return (carried, tables, log_det, verdict), x
 
     if known:
-        carried = jax.lax.fori_loop(0, known, lambda k, carried: contract(carried, k, table)[0], carried)
-    zeros = jnp.zeros(n, y.dtype)
-    (_, _, log_det, verdict), x = jax.lax.scan(solve, (carried, table, zeros, zeros), (jnp.arange(known, dim), y))
-    return jnp.where((verdict == 0)[None], x, jnp.nan), jnp.where(verdict == 0, log_det, verdict)
+        carried = jax.lax.fori_loop(0, known, lambda k, carried: contract(carried, k, tables)[0], carried)
+    zeros, items = jnp.zeros(n, y.dtype), (jnp.arange(known, len(inputs)), y.T)
+    (_, _, log_det, verdict), x = jax.lax.scan(solve, (carried, tables, zeros, zeros), items)
+    return jnp.where((verdict == 0)[None], x, jnp.nan).T, jnp.where(verdict == 0, log_det, verdict)
 
 
 def _value_and_slope(plan: Plan, b: Any, x: Array) -> tuple[Array, Array]:

@@ -85,8 +85,7 @@ class TriangularMap(ChunkMap):
         return values.value.T, _total(values.log_slope, values.value)
 
     def pull(self, y: Array) -> tuple[Array, Array]:
-        x, log_det = invert(self.plan, self.values, y.T)
-        return x.T, log_det
+        return invert([(self.plan, self.values)], y)
 
     def prepare(self, x: Array) -> Any:
         return self.plan.prepare(self.values, x.T)
@@ -133,8 +132,7 @@ class Section(ChunkMap):
         return values.value[known:].T, _total(values.log_slope[known:], values.value[known:])
 
     def pull(self, y: Array) -> tuple[Array, Array]:
-        x, log_det = invert(self.map.plan, self.map.values, y.T, self.head)
-        return x.T, log_det
+        return invert([(self.map.plan, self.map.values)], y, self.head)
 
     def leading(self, count: int) -> Map:
         return Section(self.map.leading(len(self.head) + count), self.head)
