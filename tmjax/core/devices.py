@@ -36,8 +36,10 @@ def member_by_member(function: Function) -> Function:
 
     @wraps(function)
     def batched(*args: Any) -> Any:
-        alone = on_cpu() and jax.device_count() == 1
-        return (jax.custom_batching.sequential_vmap(function) if alone else function)(*args)
+        if not on_cpu() or jax.device_count() > 1:
+            return function(*args)
+        arrays, static = eqx.partition(args, eqx.is_array)
+        return jax.custom_batching.sequential_vmap(lambda arrays: function(*eqx.combine(arrays, static)))(arrays)
 
     return cast(Function, batched)
 
@@ -56,7 +58,7 @@ def on_any_mesh(function: Function) -> Function:
 
     @wraps(function)
     def placed(*args: Any, **options: Any) -> Any:
-        if jax.device_count() == 1 or not any(map(needs_it, jax.tree.leaves((args, options)))):
+        if not any(map(needs_it, jax.tree.leaves((args, options)))):
             return function(*args, **options)
         arrays, rest = eqx.partition((args, options), is_explicit)
         types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arrays)]

@@ -89,12 +89,12 @@ def fit_density(
     if needs_stages:
         template = _with_stages(template.inner, target, nodes, reference)
 
-    explain = partial(_explain_start, target=target, nodes=nodes.points)
+    explain = partial(explain_start, target=target, nodes=nodes.points)
     fit = solve(Problem(template, penalties, target, nodes, reference, False, draw, key, explain), settings)
     if not callable(rule):
         checked = fit, target, nodes, penalties
         fit = replace(fit, status=vet(*(checked if is_eager() else jax.lax.stop_gradient(checked))))
-    fit.warn_unless_converged("fit_density", 2, "Check too that the target has a finite integral.")
+    fit.warn_unless_converged("fit_density", 3, "Check too that the target has a finite integral.")
     return fit
 
 
@@ -104,11 +104,10 @@ def _with_stages(T: Map, target: Any, nodes: Stored, reference: Distribution) ->
     if head or not isinstance(reference, StandardNormal):
         before = Inverse(moment_match(nodes.through(Compose(*head))[0] if head else nodes, T.is_dense))
     energy = Energy(target, Compose(*tail) if tail else None)
-    energy = energy if is_eager() else jax.lax.stop_gradient(energy)
     return Standardized(T, before, locate(energy, T.dim, nodes.points.dtype, T.is_dense))
 
 
-def _explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:
+def explain_start(T: Map, target: Callable[[Array], Array], nodes: Array) -> None:
     x, log_det = T.forward_and_log_det(nodes)
     values, gradients = jax.vmap(jax.value_and_grad(target))(x)
     if is_traced(values):

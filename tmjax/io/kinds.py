@@ -10,6 +10,9 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
+from tmjax.adapt.density_rounds import AdaptiveFit, Rounds
+from tmjax.adapt.samples.fit import AdaptedFit, AdaptedHistory
+from tmjax.adapt.temper import TemperedFit
 from tmjax.basis import Basis, Hermite, HermiteFunctions, Legendre, RadialBasis
 from tmjax.basis.families import Capped
 from tmjax.core.tracing import Traced
@@ -31,16 +34,23 @@ from tmjax.gp.latents import Latent
 from tmjax.gp.posterior import Posterior
 from tmjax.gp.processes import Coefficient, Process, Summand, Varying
 from tmjax.gp.vectors import Term, Vector
-from tmjax.grid.densities import GridDensity, _Source
+from tmjax.grid.densities import GridDensity, Source
+from tmjax.inference.hamiltonian import NutsChains
+from tmjax.inference.importance import WeightedDraws
+from tmjax.inference.metropolis import MetropolisChains
 from tmjax.io import checks, structures, training
 from tmjax.io.checks import same_dim
 from tmjax.io.fields import Kind, Numbers
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map
 from tmjax.maps.bounded import Bounded
+from tmjax.maps.componentwise import Componentwise
 from tmjax.maps.compose import Compose, Inverse
+from tmjax.maps.elementwise import LogTails, SinhArcsinh, SteepTails
 from tmjax.maps.function import FunctionMap
+from tmjax.maps.lazy import DeepLazyMap, LazyMap
 from tmjax.maps.neural import NeuralMap
+from tmjax.maps.permutation import Permutation
 from tmjax.maps.triangular.map import Section, TriangularMap
 from tmjax.maps.triangular.structure import Structure
 from tmjax.ot.costs import PNorm, SquaredEuclidean
@@ -63,6 +73,11 @@ _STRUCTURE = {
     **dict.fromkeys(["positions", "degrees"], Numbers("factors", dtype=jnp.integer)),
 }
 _NEURAL = {"shortcut": Numbers("dim dim"), "weights": tuple, "biases": tuple}
+_COMPONENTWISE = {"maps": tuple[TriangularMap, ...], "head": Numbers("known", optional=True)}
+_INTERVALS = dict.fromkeys(["lower", "upper"], Numbers("dim"))
+_COUNTS = Numbers("rows", dtype=jnp.integer)
+_TEMPERED = {"diagnostic": NUMBER, "temperatures": Numbers("rounds")}
+_ADAPTED = {"inner": Componentwise, "history": AdaptedHistory, "order": tuple[int, ...]}
 _NORMAL = {"map": Affine, "base": StandardNormal}
 _MONGE = {
     "map": Map,
@@ -77,6 +92,21 @@ _MONGE = {
     "batch_size": int,
     "fitting_loss": Unsaved | None,
 }
+_DRAWS = {"reliable": Numbers(dtype=jnp.bool), "names": tuple[str, ...], "values": tuple}
+_WEIGHTED = (
+    _DRAWS
+    | {"samples": Numbers("n dim"), "weights": Numbers("n"), "log_weights": Numbers("n")}
+    | dict.fromkeys(["ess", "log_evidence", "log_evidence_error", "pareto_k"], NUMBER)
+)
+_CHAINS = (
+    _DRAWS | {"samples": Numbers("chains n dim")} | dict.fromkeys(["log_density", "acceptance"], Numbers("chains n"))
+)
+_NUTS = {
+    "diverging": Numbers("chains n", dtype=jnp.bool),
+    "steps": Numbers("chains n", dtype=jnp.integer),
+    "energy": Numbers("chains n"),
+    "step_size": Numbers("chains"),
+}
 _PAIR = {"first": Kernel, "second": Kernel}
 _LATENT = {"kernel": Kernel, "points": object, "name": str, "directions": tuple[tuple[str | int | None, ...], ...]}
 _SOLUTION = {"upper": Numbers("n n"), "log_likelihood": NUMBER} | dict.fromkeys(
@@ -89,7 +119,7 @@ _SUMMAND = {
     "name": str,
     "along": tuple[str | int | tuple[str | int | None, ...] | None, ...],
 }
-_GRID = {"axes": tuple, "log_values": Numbers("", "x", "x y", "x y z"), "source": _Source | None}
+_GRID = {"axes": tuple, "log_values": Numbers("", "x", "x y", "x y z"), "source": Source | None}
 _GRID_SOURCE = {"target": object, "axes": tuple, "shift": NUMBER, "kept": tuple[int, ...], "tol": float | None}
 
 KINDS = [
@@ -120,19 +150,35 @@ KINDS = [
         {"inner": Map, "before": Map | None, "after": Map | None},
         same_dim("inner", "before", "after"),
     ),
+    Kind("componentwise", Componentwise, _COMPONENTWISE, checks.componentwise),
+    Kind("permutation", Permutation, {"order": tuple[int, ...]}, build=lambda f: Permutation(f.order)),
+    Kind("sinh_arcsinh", SinhArcsinh, _INTERVALS | {"power": Numbers("dim")}),
+    Kind("steep_tails", SteepTails, _INTERVALS),
+    Kind("log_tails", LogTails, {"dim": int, "knee": float, "scale": float}, checks.log_tails),
+    Kind("lazy_map", LazyMap, {"directions": Numbers("dim rank"), "inner": Map}, checks.lazy),
+    Kind("deep_lazy_map", DeepLazyMap, {"stack": LazyMap}, layers=lambda T: T.stack.batch_shape[-1:] or (1,)),
     # Distributions and rules
     Kind("standard_normal", StandardNormal, {"dim": int}, checks.standard_normal),
     Kind("pushforward", Pushforward, {"map": Map, "base": Distribution}, same_dim("map", "base")),
     Kind("normal", Normal, _NORMAL, checks.normal),
     Kind("rule", Rule, {"nodes": Numbers("n dim"), "weights": Numbers("n"), "standard": bool}),
     Kind("grid_density", GridDensity, _GRID, checks.grid_density),
-    Kind("grid_source", _Source, _GRID_SOURCE, checks.grid_source),
+    Kind("grid_source", Source, _GRID_SOURCE, checks.grid_source),
     # Fits
     Kind("status", Status, {"code": COUNT}, checks.status),
     Kind("evaluations", Evaluations, {"loss": COUNT, "gradient": COUNT, "hessian": COUNT}),
     Kind("history", History, {"loss": Numbers("rows"), "gradient_norm": Numbers("rows")}),
     Kind("minimum", Minimum, MINIMUM),
     Kind("fit", Fit, FIT, same_dim("map", "reference")),
+    Kind("adaptive_fit", AdaptiveFit, FIT | {"diagnostic": NUMBER, "rounds": Rounds}, same_dim("map", "reference")),
+    Kind("rounds", Rounds, {"diagnostic": Numbers("rows")} | dict.fromkeys(["coefficients", "nodes"], _COUNTS)),
+    Kind("tempered_fit", TemperedFit, FIT | _TEMPERED, same_dim("map", "reference")),
+    Kind("adapted_fit", AdaptedFit, FIT | _ADAPTED, checks.adapted),
+    Kind("adapted_history", AdaptedHistory, dict.fromkeys(["loss", "gradient_norm", "held_out"], Numbers("rows"))),
+    # Draws
+    Kind("weighted_draws", WeightedDraws, _WEIGHTED, checks.draws),
+    Kind("metropolis_chains", MetropolisChains, _CHAINS | {"pareto_k": NUMBER}, checks.draws),
+    Kind("nuts_chains", NutsChains, _CHAINS | _NUTS, checks.draws),
     # Monge fits
     Kind("monge_fit", MongeFit, _MONGE, training.check_monge, take=training.take_monge, build=training.build_monge),
     Kind("monge_history", MongeHistory, {"training": Scores, "validation": Scores | None}),

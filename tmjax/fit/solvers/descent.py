@@ -25,6 +25,7 @@ class Descent(Solver):
 
     curvature: float = eqx.field(static=True, default=0.9)
     patience: ClassVar[int] = 20
+    cost_of_failure: ClassVar[int] = 7
     knows_length: ClassVar[bool] = True
 
     def blank(self, parameters: Array) -> Any:
@@ -109,7 +110,7 @@ class LBFGS(Descent):
         return jnp.zeros((2, self.memory, len(parameters)), parameters.dtype)
 
     def direction(
-        self, loss: Loss, point: Point, s: Array, y: Array, memory: Any, forget: Array
+        self, loss: Loss | None, point: Point, s: Array, y: Array, memory: Any, forget: Array
     ) -> tuple[Array, Any, Any]:
         m, g = self.memory, point.gradient
         longer = jnp.concatenate([memory[:, 1:], jnp.stack([s, y])[:, None]], axis=1)

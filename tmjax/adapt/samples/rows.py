@@ -1,0 +1,84 @@
+"""The samples as the search sees them: distinct, weighted rows in folds."""
+
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tmjax.adapt.samples.model import MAX_DEGREE
+from tmjax.basis import Hermite
+from tmjax.core.arrays import X64_ADVICE
+
+FOLDS = 10
+
+
+class Rows(NamedTuple):
+    """Shuffled rows, which make `FOLDS` runs of equal length; the rows added to fill them weigh nothing.
+
+    Attributes:
+        columns: ``(dim, n)``.
+        weights: they sum to the effective number of rows, so that a weighted loss counts nats of evidence.
+        degrees: the highest degree that each column's distinct values can tell apart.
+    """
+
+    columns: np.ndarray
+    weights: np.ndarray
+    degrees: np.ndarray
+
+    @property
+    def basis(self) -> Hermite:
+        """Polynomials as far out as a few rows reach, and straight lines beyond."""
+        reach = NormalDist().inv_cdf(1 - 2 / max(self.weights.sum(), 100))
+        return Hermite(bound=min(round(4 * reach) / 4, 4.0))
+
+
+def as_folds(rng: np.random.Generator, samples: np.ndarray, weights: np.ndarray, dtype: Any) -> Rows:
+    """Merge equal rows, so that none is validated against its copy; blur ties; and shuffle."""
+    distinct, owner, copies = np.unique(samples[weights > 0], axis=0, return_inverse=True, return_counts=True)
+    weights = np.bincount(owner.ravel(), weights[weights > 0])
+    # A row that is far commoner than the rest is no copy but an atom, which new data will hold too.
+    usual = np.median(copies)
+    parts = np.where(copies > max(8 * usual, 0.05 * copies.sum()), copies // usual, 1).astype(int)
+    distinct, weights = np.repeat(distinct, parts, axis=0), np.repeat(weights / parts, parts)
+    weights = weights * weights.sum() / (weights**2).sum()
+    if weights.sum() < FOLDS - 1e-6:
+        raise ValueError(
+            f"samples has {len(distinct)} distinct rows, worth {weights.sum():.1f} of equal weight, but "
+            f"cross-validation needs at least {FOLDS}. Add samples, or use fit_samples with a map of degree 1."
+        )
+    columns, levels = zip(*(_blurred(rng, column, dtype) for column in distinct.T))
+    slots = np.arange(len(distinct) + -len(distinct) % FOLDS).reshape(-1, FOLDS).T.ravel()
+    chosen = rng.permutation(len(distinct))[slots % len(distinct)]
+    weights = np.where(slots < len(distinct), weights[chosen], 0)
+    return Rows(np.array([column[chosen] for column in columns]), weights, np.minimum(np.array(levels) - 1, MAX_DEGREE))
+
+
+def _blurred(rng: np.random.Generator, column: np.ndarray, dtype: Any) -> tuple[np.ndarray, int]:
+    """A column with a little noise, and its number of distinct values.
+
+    The likelihood of tied values has no maximum, and a density finer than rounding could not be evaluated.
+    """
+    values, owner, counts = np.unique(column, return_inverse=True, return_counts=True)
+    tied = np.maximum(0.03 * np.median(np.diff(values)), 0.02 * spread(column) * counts / len(column)) * (counts > 1)
+    rounding = 16 * np.finfo(dtype).eps * spread(column)
+    return column + np.maximum(tied[owner], rounding) * rng.normal(size=len(column)), len(values)
+
+
+def spread(column: np.ndarray) -> float:
+    """A standard deviation that a few wild values do not sway."""
+    low, high = np.quantile(column, [0.01, 0.99], method="nearest")
+    return float((np.clip(column, low, high) if low < high else column).std())
+
+
+def check_independent(samples: np.ndarray, dtype: Any) -> None:
+    """Raise if a column is a linear function of those before it. The limit is the rounding of the data themselves."""
+    if len(np.unique(samples, axis=0)) <= samples.shape[1] + 1:
+        return
+    scaled = samples / np.abs(samples).max(axis=0)
+    left = np.abs(np.diagonal(np.linalg.qr(scaled - scaled.mean(axis=0), mode="r")))
+    eps = np.finfo(dtype).eps
+    if (collinear := np.flatnonzero(left < max(4 * eps, 1e-12) * np.linalg.norm(scaled, axis=0))).size:
+        raise ValueError(
+            f"Column {collinear[0]} of samples is a linear function of the columns before it, to rounding, so the data "
+            f"have no density. Drop that column{'' if eps < 1e-10 else ', or ' + X64_ADVICE}."
+        )
