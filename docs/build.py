@@ -11,8 +11,9 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
+from typing import Any
 
 import tmjax as tm
 
@@ -52,21 +53,27 @@ PLUMBING = {
 }
 
 
+def find(path: str) -> Any:
+    """What a dotted path names, as a user would reach it."""
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(module), name)
+
+
 def entries() -> dict[str, list[str]]:
     """For each page of the reference, the dotted paths of what it describes: functions first, then classes."""
     exported = [f"tmjax.{name}" for name in tm.__all__ if name not in MODULES]
-    returned = {f.__annotations__.get("return") for f in map(resolve_name, exported) if inspect.isfunction(f)}
-    results = {kind for kind in [*returned, *map(resolve_name, PARTS)] if _is_ours(kind)}
+    returned = {f.__annotations__.get("return") for f in map(find, exported) if inspect.isfunction(f)}
+    results = {kind for kind in [*returned, *map(find, PARTS)] if _is_ours(kind)}
     fields = {field for kind in results for field in inspect.get_annotations(kind).values()}
     results |= {field for field in fields if _is_ours(field) and issubclass(field, tuple)}
     unexported = {f"{kind.__module__}.{kind.__name__}" for kind in results if kind.__name__ not in tm.__all__}
     pages: dict[str, list[str]] = {topic: [] for topic in TOPICS}
     for path in [*exported, *sorted({*unexported, *PARTS})]:
-        part = resolve_name(path).__module__.split(".")[1]
+        part = find(path).__module__.split(".")[1]
         if part not in MODULES:
             pages[part if part in TOPICS else "other"].append(path)
     pages |= {name: [f"tmjax.{name}.{item}" for item in getattr(tm, name).__all__] for name in MODULES}
-    return {page: sorted(paths, key=lambda p: _is_ours(resolve_name(p))) for page, paths in pages.items() if paths}
+    return {page: sorted(paths, key=lambda p: _is_ours(find(p))) for page, paths in pages.items() if paths}
 
 
 def members(kind: type) -> list[str]:
@@ -87,7 +94,7 @@ def reference_page(page: str, paths: list[str]) -> str:
     """Markdown for mkdocstrings to fill in."""
     blocks = [f"# {TOPICS[page]}"] if page in TOPICS else [f"# tm.{page}", getattr(tm, page).__doc__]
     for path in paths:
-        item = resolve_name(path)
+        item = find(path)
         if getattr(item, "__module__", None) == path:  # mkdocstrings would take it for the file of the same name.
             path = f"{path}.{item.__name__}"
         blocks.append(f"::: {path}" + (f"\n    options:\n      members: {members(item)}" if _is_ours(item) else ""))

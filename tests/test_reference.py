@@ -2,12 +2,11 @@
 
 import inspect
 import re
-from pkgutil import resolve_name
 
 import pytest
 
 import tmjax as tm
-from docs.build import MODULES, ROOT, entries, members, reference_page
+from docs.build import MODULES, ROOT, entries, find, members, reference_page
 
 PAGES = {page: reference_page(page, paths) for page, paths in entries().items()}
 LISTED = [path for text in PAGES.values() for path in re.findall(r"^::: (\S+)", text, re.MULTILINE)]
@@ -15,7 +14,7 @@ NAMESPACES = [tm, *(getattr(tm, name) for name in MODULES)]
 
 
 def has_docstring(path):
-    item = resolve_name(path)
+    item = find(path)
     if inspect.isclass(item) or inspect.isroutine(item):
         return bool(item.__doc__) and not item.__doc__.startswith(f"{item.__name__}(")  # as a dataclass makes up
     name = path.rpartition(".")[2]  # A constant's is the string below its assignment.
@@ -25,7 +24,7 @@ def has_docstring(path):
 
 @pytest.mark.parametrize("namespace", NAMESPACES, ids=lambda namespace: namespace.__name__)
 def test_names_and_their_results_are_in_the_reference(namespace):
-    described = [resolve_name(path) for path in LISTED] + NAMESPACES
+    described = [find(path) for path in LISTED] + NAMESPACES
     public = [getattr(namespace, name) for name in namespace.__all__]
     returned = [item.__annotations__.get("return") for item in public if inspect.isfunction(item)]
     results = [kind for kind in returned if inspect.isclass(kind) and kind.__module__.startswith("tmjax.")]
@@ -45,8 +44,8 @@ def test_members_are_those_that_users_call():
 def test_migration_tables_name_what_exists():
     def exists(path):
         try:
-            resolve_name(re.sub("^(tm[.])?", "tmjax.", path))
-        except AttributeError:
+            find(re.sub("^(tm[.])?", "tmjax.", path))
+        except (AttributeError, ImportError):
             return False
         return True
 
