@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from operator import attrgetter
 
 import pytest
 
@@ -44,8 +45,8 @@ def test_members_are_those_that_users_call():
 def test_migration_tables_name_what_exists():
     def exists(path):
         try:
-            find(re.sub("^(tm[.])?", "tmjax.", path))
-        except (AttributeError, ImportError):
+            attrgetter(path.removeprefix("tm."))(tm)
+        except AttributeError:
             return False
         return True
 
