@@ -109,3 +109,29 @@ def test_empty_batches_infinite_points_and_muddled_arguments():
     assert_allclose(law.log_prob([[np.inf, 0], [np.nan, np.inf]]), [-np.inf, np.nan])
     with pytest.raises(TypeError, match=r"Pass its \.map"):
         tm.fit_samples(result, X)
+
+
+def test_clouds_that_float32_would_blur_are_refused():
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        tm.sinkhorn_divergence(X[:5] + 1e9, X[5:9] + 1e9)
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        tm.fit_monge(jax.random.key(0), tm.Affine([0, 0], 1), X + 1e9, X)
+
+
+def test_densities_too_small_for_float32_keep_their_shape():
+    assert_allclose(tm.grid.from_values([1e-60, 2e-60, 1e-60], [0, 1, 2]).mean, [1], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("batch_size", "expected"), [(None, 256), (7, 7)])
+def test_batch_size_replaces_the_default_of_a_function(batch_size, expected):
+    def fitting_loss(a, b):
+        raise LookupError(len(a))
+
+    with pytest.raises(LookupError, match=str(expected)):
+        clouds = tm.examples.half_moon, tm.examples.s_curve
+        tm.fit_monge(jax.random.key(0), tm.Affine([0, 0], 1), *clouds, batch_size=batch_size, fitting_loss=fitting_loss)
+
+
+def test_a_conditional_normal_is_a_normal():
+    law = tm.Normal([0, 1], [[1, 0.5], [0.5, 1]]).condition([2])
+    assert_allclose([law.mean[0], law.cov[0, 0]], [2, 0.75], rtol=1e-6)

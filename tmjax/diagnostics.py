@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from tmjax.core.arrays import promote
+from tmjax.core.averages import weighted_sum
 from tmjax.core.jit import jit
 from tmjax.distributions import LogDensity, as_distribution, pullback
 from tmjax.fit.losses import reference_nodes
-from tmjax.fit.points import weighted_sum
 from tmjax.maps.base import Map, check_map
 from tmjax.quadrature import Rule
 

@@ -62,7 +62,7 @@ def wide_points(rng: np.random.Generator, n: int, dim: int) -> tuple[np.ndarray,
 
 
 def has_stalled(records: list[Record], patience: int) -> bool:
-    """Whether the last `patience` rounds have gained less than a twentieth of the diagnostic."""
+    """Whether the last `patience` rounds have gained less than a tenth of the diagnostic."""
     if len(records) <= patience:
         return False
     if np.isinf((all_scores := scores(records))[:-patience].min()):

@@ -22,6 +22,9 @@ class TooManyTermsError(ValueError):
             "Lower the degree, or let each component use fewer variables or fewer mixed terms."
         )
 
+    def __reduce__(self) -> Any:
+        return type(self), ()
+
 
 @dataclass(frozen=True, eq=False)
 class IndexSet:

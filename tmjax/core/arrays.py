@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -108,6 +108,19 @@ def check_finite(values: Any, name: str) -> None:
     )
 
 
+def check_resolved(clouds: Sequence[Any], dtype: Any, name: str) -> None:
+    """Raise if rounding tables of points to `dtype` would blur them, because they lie too far from the origin."""
+    if is_traced(clouds) or all(cloud.dtype.itemsize <= np.dtype(dtype).itemsize for cloud in clouds):
+        return
+    points = np.concatenate(clouds)
+    spread, size = np.ptp(points, axis=0).max(), np.abs(points).max()
+    if 0 < spread < 100 * np.finfo(dtype).eps * size:
+        raise ValueError(
+            f"{name} span {spread:g} at about {size:g}, which {dtype} cannot resolve. Subtract one typical point from "
+            f"both clouds, or {X64_ADVICE}."
+        )
+
+
 def as_count(value: Any, name: str, minimum: int = 1, maximum: float = np.inf) -> int:
     """Return `value` as a Python integer within the given range."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
@@ -159,6 +172,11 @@ def common_dtype(tree: Any) -> np.dtype:
     """The widest floating dtype among the leaves, at least float32; JAX's default if there is none."""
     sizes = [leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if _is_floating(leaf)]
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) >= 8 else np.float32)
+
+
+def widest_float() -> np.dtype:
+    """float64 if JAX allows it."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:

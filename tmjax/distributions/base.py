@@ -173,9 +173,9 @@ def _sample(distribution: Distribution, key: Array, shape: tuple[int, ...], with
 @jit
 def _log_prob(distribution: Distribution, x: Array) -> Array:
     distribution, x = promote((distribution, x))
+    return map_points(lambda x: nothing_at_infinity(x, distribution.log_density(x)), x, distribution.width)
 
-    def evaluate(chunk: Array) -> Array:
-        at_infinity = jnp.abs(chunk).sum(axis=1) == jnp.inf
-        return jnp.where(at_infinity, -jnp.inf, distribution.log_density(chunk))
 
-    return map_points(evaluate, x, distribution.width)
+def nothing_at_infinity(x: Array, log_density: Array) -> Array:
+    """The log-densities of a chunk, with -inf at infinite points, where a map's formula may give NaN."""
+    return jnp.where(jnp.abs(x).sum(axis=1) == jnp.inf, -jnp.inf, log_density)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,7 @@ from tmjax.core.arrays import (
 )
 from tmjax.core.chunks import map_points
 from tmjax.core.jit import jit
-from tmjax.distributions.base import Distribution, Shape, StandardNormal, as_distribution
+from tmjax.distributions.base import Distribution, Shape, StandardNormal, as_distribution, nothing_at_infinity
 from tmjax.maps.affine import Affine
 from tmjax.maps.base import Map, can_see_folds, check_map
 from tmjax.maps.compose import Compose, then
@@ -55,7 +56,7 @@ class Pushforward(Distribution):
         """`log_prob`, with a warning at this level of the stack if an eager call sees the map fold."""
         if not can_see_folds(self, x):
             return super().log_prob(x)
-        log_prob, signs = _log_prob_with_orientation(*self._unwound(), x)
+        log_prob, signs = _log_prob_with_orientation(*self.unwound(), x)
         self.check_folds(signs, stacklevel=stacklevel + 1)
         return log_prob
 
@@ -69,13 +70,13 @@ class Pushforward(Distribution):
 
         Preimages alone do not show a fold if the inverse keeps to one branch, as it does for x^2.
         """
-        warn_if_folded(*signs, _typical_orientations(*self._unwound()), stacklevel=stacklevel + 1)
+        warn_if_folded(*signs, _typical_orientations(*self.unwound()), stacklevel=stacklevel + 1)
 
-    def _unwound(self) -> tuple[Map, Distribution]:
+    def unwound(self) -> tuple[Map, Distribution]:
         """The maps of nested pushforwards as one, and the distribution beneath them."""
         if not isinstance(self.base, Pushforward):
             return self.map, self.base
-        first, base = self.base._unwound()
+        first, base = self.base.unwound()
         return Compose(first, self.map), base
 
     def draw(self, key: Array, n: int, dtype: Any) -> tuple[Array, Array]:
@@ -122,12 +123,23 @@ class Normal(Pushforward):
 
     @property
     def mean(self) -> Array:
+        """The mean, ``(dim,)``."""
         return self.map.shift
 
     @property
     def cov(self) -> Array:
+        """The covariance, ``(dim, dim)``."""
         factor = jnp.tril(self.map.matrix) if self.map.is_dense else jnp.diag(self.map.matrix)
         return matmul(factor, factor.T)
+
+    def given(self, head: Array) -> Distribution:
+        return self._with(self.map.given(self.map.leading(len(head)).inverse(head)))
+
+    def leading(self, count: int) -> Distribution:
+        return self._with(self.map.leading(count))
+
+    def _with(self, T: Affine) -> "Normal":
+        return eqx.tree_at(lambda normal: (normal.map, normal.base), self, (T, StandardNormal(T.dim)))
 
 
 def _typical_orientations(T: Map, base: Distribution) -> Array:
@@ -151,7 +163,7 @@ def _log_prob_with_orientation(T: Map, base: Distribution, x: Array) -> tuple[Ar
 
     def evaluate(chunk: Array) -> tuple[Array, Array]:
         pulled, signs = with_orientation(T.pull, chunk)
-        return _density_of(pulled, base), signs
+        return nothing_at_infinity(chunk, _density_of(pulled, base)), signs
 
     return map_points(evaluate, x, max(T.width, base.width))
 

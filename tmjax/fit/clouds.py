@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.arrays import as_real, as_rows, check_finite
+from tmjax.core.arrays import as_real, as_rows, check_finite, check_resolved
 from tmjax.core.module import Module
 from tmjax.core.tracing import trace
 
 _BUFFER_BYTES = 2**24
+_SIZE_NAMES = ("n", "size", "batch_size", "n_samples", "num_samples", "count")
 _MOST_BUFFERED = 128
 
 
@@ -91,8 +92,11 @@ class Stream:
         return Buffer(batches, np.int32(start)), row
 
 
-def as_batches(cloud: Any, key: Array, size: int, dtype: Any, name: str) -> Batches | Stream:
-    """Batches from an array, a distribution, a function of a key or of a key and a size, or an iterator."""
+def as_batches(cloud: Any, key: Array, size: int, chosen: bool, dtype: Any, name: str) -> Batches | Stream:
+    """Batches from an array, a distribution, a function of a key or of a key and a size, or an iterator.
+
+    Only a size that the user has `chosen` replaces the default of a function.
+    """
     if isinstance(cloud, Iterator):
         return Stream(cloud, dtype, name)
     if not (callable(cloud) or hasattr(cloud, "log_prob")):
@@ -101,7 +105,7 @@ def as_batches(cloud: Any, key: Array, size: int, dtype: Any, name: str) -> Batc
     def draw(key: Array) -> Array:
         if hasattr(cloud, "log_prob"):
             points = cloud.sample(key, (size,))
-        elif _needs_size(cloud):
+        elif _takes_size(cloud, chosen):
             points = cloud(key, size)
         else:
             points = cloud(key)
@@ -114,6 +118,7 @@ def as_points_of(cloud: Any, dtype: Any, name: str) -> Array:
     """A whole cloud, checked."""
     points = _as_cloud(cloud, name)
     check_finite(points, name)
+    check_resolved([points], dtype, f"The {name} points")
     return jnp.asarray(points, dtype)
 
 
@@ -122,9 +127,11 @@ def _as_cloud(points: Any, name: str) -> Any:
     return as_rows(points[:, None] if points.ndim == 1 else points, None, name)
 
 
-def _needs_size(function: Callable[..., Any]) -> bool:
+def _takes_size(function: Callable[..., Any], chosen: bool) -> bool:
+    signature = inspect.signature(function)
     try:
-        inspect.signature(function).bind("key")
+        signature.bind("key")
     except TypeError:
         return True
-    return False
+    seconds = list(signature.parameters.values())[1:2]
+    return chosen and any(p.name in _SIZE_NAMES and p.kind is not p.KEYWORD_ONLY for p in seconds)

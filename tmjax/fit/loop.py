@@ -94,6 +94,13 @@ class Monitor:
     time_limit: float | None = None
     started: float = field(default_factory=time.perf_counter, init=False)
 
+    @classmethod
+    def check(cls, options: Any) -> "Monitor":
+        """A monitor from the options that a fit has left over."""
+        if unknown := sorted(options.keys() - Monitoring.__annotations__.keys()):
+            raise TypeError(f"This fit has no option {unknown[0]!r}.")
+        return cls(**options)
+
     def __post_init__(self) -> None:
         as_count(self.every, "every")
         check_non_negative(self.time_limit or 0, "time_limit")

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from tmjax.core.arrays import cast, common_dtype
+from tmjax.core.averages import weighted_sum
 from tmjax.core.chunks import sum_chunks
 from tmjax.core.devices import on_any_mesh
 from tmjax.core.jit import jit_static
 from tmjax.core.tracing import Traced
 from tmjax.distributions import Distribution, LogDensity, as_distribution, trace_density
-from tmjax.fit.points import Points, Stored, as_samples, as_weighted, weighted_sum
+from tmjax.fit.points import Points, Stored, as_samples, as_weighted
 from tmjax.maps.base import Map, check_map
 from tmjax.quadrature import Rule
 

@@ -98,14 +98,12 @@ class Settings:
 
     @classmethod
     def check(cls, optimizer: Any, tol: Any, max_steps: int, control: Control) -> "Settings":
-        if unknown := sorted(control.keys() - Control.__annotations__.keys()):
-            raise TypeError(f"A fit has no option {unknown[0]!r}.")
         rest: Any = dict(control)
         tolerances = {"tol": tol, "step_tol": rest.pop("step_tol", None), "loss_tol": rest.pop("loss_tol", None)}
         for name, value in tolerances.items():
             check_non_negative(0 if value is None else value, name)
         max_steps = as_count(max_steps, "max_steps", 0, 10**8)
-        return cls(optimizer=optimizer, max_steps=max_steps, monitor=Monitor(**rest), **tolerances)
+        return cls(optimizer=optimizer, max_steps=max_steps, monitor=Monitor.check(rest), **tolerances)
 
 
 class Minimum(Outcome):

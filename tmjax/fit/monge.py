@@ -70,7 +70,10 @@ class TrainingError(ValueError):
         super().__init__(
             f"fit_monge stopped after {fit.steps} steps: {reason}. This error's .fit has the last good map."
         )
-        self.fit = fit
+        self.reason, self.fit = reason, fit
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.reason, self.fit)
 
 
 def fit_monge(
@@ -119,7 +122,7 @@ def fit_monge(
         Interrupted: on Ctrl-C, with the training so far.
     """
     check_key(key)
-    monitor, steps = Monitor(**monitoring), as_count(steps, "steps", 1, 10**8)
+    monitor, steps = Monitor.check(monitoring), as_count(steps, "steps", 1, 10**8)
     earlier = T if isinstance(T, MongeFit) else None
     given = {"cost": cost, "strength": strength, "epsilon": epsilon, "gap_epsilon": gap_epsilon, "tol": tol}
     given |= {"optimizer": optimizer, "batch_size": batch_size, "fitting_loss": fitting_loss}
@@ -128,7 +131,9 @@ def fit_monge(
 
     model = earlier.model if earlier else _as_model(T)
     dtype, size = common_dtype(model.trained), as_count(options["batch_size"], "batch_size")
-    clouds = as_batches(source, key, size, dtype, "source"), as_batches(target, key, size, dtype, "target")
+    chosen = batch_size is not None or size != _DEFAULTS["batch_size"]
+    named = {"source": source, "target": target}
+    clouds = tuple(as_batches(cloud, key, size, chosen, dtype, name) for name, cloud in named.items())
     source, target = (cloud.peek() if isinstance(cloud, Stream) else cloud for cloud in clouds)
     x, y = _first_batches(source, target, key)
     loss = _as_loss(options, model, x, y)

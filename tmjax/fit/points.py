@@ -15,6 +15,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from tmjax.core.arrays import as_rows, as_weights, cast, is_traced
+from tmjax.core.averages import weighted_sum
 from tmjax.core.chunks import Lazy, accumulate, chunk_size, map_chunks, split_weighted
 from tmjax.core.jit import is_eager
 from tmjax.core.module import Module
@@ -51,11 +52,6 @@ class Points(Module):
     @abc.abstractmethod
     def sampler(self, size: int) -> Callable[[Array], Rows]:
         """A pytree that draws `size` rows from a key, each with the probability of its weight."""
-
-
-def weighted_sum(weights: Array, values: Array) -> Array:
-    """A sum in which a weight of 0 cancels even an infinite value."""
-    return jnp.sum(weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values))
 
 
 def as_samples(samples: Any, weights: Any, dim: int) -> tuple[Any, Any]:

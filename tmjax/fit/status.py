@@ -14,7 +14,7 @@ from tmjax.core.module import Module
 
 
 class Reason(enum.IntEnum):
-    """The codes of a `Status`."""
+    """The codes of a `Status`, which prints the meaning of each. They are part of the file format."""
 
     RUNNING = -1
     CONVERGED = 0
@@ -68,6 +68,7 @@ class Status(Module):
 
     @property
     def converged(self) -> Array:
+        """Whether the code is CONVERGED, FINISHED, ACCURATE or VALIDATED."""
         return _converged(self.code)
 
     def __int__(self) -> int:
@@ -78,6 +79,9 @@ class Status(Module):
 
     def __eq__(self, other: Any) -> Any:
         return self.code == (int(other) if isinstance(other, int) else getattr(other, "code", other))
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
 
     __hash__ = Module.__hash__
 

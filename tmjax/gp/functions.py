@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tmjax.core.arrays import widest_float
 from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed, Traced, trace_scalar
-from tmjax.gp.points import Points, abstract, one_point, widest_float
+from tmjax.gp.points import Points, abstract, one_point
 
 
 class Function(Module):

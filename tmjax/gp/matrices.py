@@ -12,10 +12,9 @@ import numpy as np
 from jax import Array
 
 from tmjax.core.algebra import matmul
-from tmjax.core.arrays import is_traced
+from tmjax.core.arrays import is_traced, widest_float
 from tmjax.core.jit import jit_static
 from tmjax.core.tracing import Traced, trace
-from tmjax.gp.points import widest_float
 
 _PROBE_SIZES = (0, 1, -1, 1e-6, -1e-6, 1e9, -1e9)
 

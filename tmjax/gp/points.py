@@ -10,15 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.arrays import X64_ADVICE, as_real, is_traced
+from tmjax.core.arrays import X64_ADVICE, as_real, is_traced, widest_float
 
 Points = Any
 Direction = tuple[str | None, int | None]  # a field and a column
-
-
-def widest_float() -> np.dtype:
-    """float64 if JAX allows it."""
-    return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 def on_host(value: Any) -> Any:

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.algebra import matmul
 from tmjax.core.arrays import as_count, as_real, check_finite, check_non_negative, is_traced
-from tmjax.core.chunks import map_points
+from tmjax.core.averages import expectation, moments
 from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
-from tmjax.core.tracing import trace
+from tmjax.core.tracing import Traced, trace
 from tmjax.distributions import Distribution, Pushforward, trace_density
 from tmjax.grid import coverage
 from tmjax.grid.axes import Axes, as_axes, log_integral, log_weights, mesh
@@ -29,7 +28,7 @@ class Source(Module):
     the grid's own, and the rest are integrated out.
     """
 
-    target: Distribution | Callable[[Array], Array]
+    target: Distribution | Traced
     axes: Axes
     shift: Any
     kept: tuple[int, ...] = eqx.field(static=True)
@@ -43,7 +42,7 @@ class Source(Module):
         wide = tuple(coverage.widen(a) if check and not normalised and len(a) > 1 else a for a in axes)
         x = mesh(wide)
         if not isinstance(self.target, Distribution):
-            wide_values = _log_density(self.target, x)
+            wide_values = self.target.at_points(x)
         elif isinstance(self.target, Pushforward) and can_see_folds(self.target, x):
             wide_values = self.target.checked_log_prob(x, stacklevel=3)
         else:
@@ -102,17 +101,17 @@ class GridDensity(Module):
     @property
     def mean(self) -> Array:
         """The mean ``(dim,)`` of the normalised density."""
-        return _moments(self.axes, self.log_values)[0]
+        return moments(*_weighted_points(self.axes, self.log_values))[0]
 
     @property
     def cov(self) -> Array:
         """The covariance ``(dim, dim)`` of the normalised density."""
-        return _moments(self.axes, self.log_values)[1]
+        return moments(*_weighted_points(self.axes, self.log_values))[1]
 
     def expect(self, function: Callable[[Array], Any]) -> Any:
         """The mean of a function of one point under the normalised density."""
         point = jax.ShapeDtypeStruct((self.dim,), self.log_values.dtype)
-        return _expect(trace(function, point, name="function"), self.axes, self.log_values)
+        return expectation(trace(function, point, name="function"), *_weighted_points(self.axes, self.log_values))
 
     def normalized(self) -> "GridDensity":
         """The density divided by its mass."""
@@ -219,12 +218,9 @@ def from_values(values: Any, axes: Any) -> GridDensity:
             f"values must be 0 or more, but {bad.sum():,} are negative or NaN. Pass densities, not their logarithms; "
             "from remesh, ask for fill=0 and clip any overshoot."
         )
-    return GridDensity(axes, jnp.log(values.astype(axes[0].dtype)))
-
-
-@jit
-def _log_density(target: Callable[[Array], Array], x: Array) -> Array:
-    return map_points(jax.vmap(target), x, 8 * x.shape[-1])
+    with np.errstate(divide="ignore"):  # Before any rounding to float32, which could not hold a small density.
+        log_values = (jnp if isinstance(values, jax.Array) else np).log(values)
+    return GridDensity(axes, jnp.asarray(log_values, axes[0].dtype))
 
 
 @jit_static(3)
@@ -248,26 +244,7 @@ def _interpolate(line: Array, log_values: Array, value: Array, axis: int) -> Arr
     return jnp.logaddexp(below + jnp.log1p(-part), above + jnp.log(part))
 
 
+@jit
 def _weighted_points(axes: Axes, log_values: Array) -> tuple[Array, Array]:
     weights = jax.nn.softmax((log_values + log_weights(axes, tuple(range(len(axes))))).ravel())
     return mesh(axes).reshape(-1, len(axes)), weights
-
-
-@jit
-def _moments(axes: Axes, log_values: Array) -> tuple[Array, Array]:
-    x, weights = _weighted_points(axes, log_values)
-    anchor = x[weights.argmax()]  # Sums of large numbers would lose a small spread.
-    offset = matmul(weights, x - anchor[None])
-    centred = x - anchor[None] - offset[None]
-    return anchor + offset, matmul(centred.T * weights[None], centred)
-
-
-@jit
-def _expect(function: Callable[[Array], Any], axes: Axes, log_values: Array) -> Any:
-    x, weights = _weighted_points(axes, log_values)
-
-    def average(values: Array) -> Array:  # The function need not be finite where there is no mass.
-        shaped = weights.reshape(-1, *[1] * (values.ndim - 1))
-        return (shaped * jnp.where(shaped == 0, 0, values)).sum(axis=0)
-
-    return jax.tree.map(average, jax.vmap(function)(x))

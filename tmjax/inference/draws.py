@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tmjax.core.algebra import matmul
 from tmjax.core.arrays import is_traced
+from tmjax.core.averages import expectation, moments
 from tmjax.core.extras import require
-from tmjax.core.jit import jit
 from tmjax.core.module import Module
-from tmjax.core.tracing import Traced, trace
+from tmjax.core.tracing import trace
 
 
 class Draws(Module):
@@ -39,17 +38,17 @@ class Draws(Module):
     @property
     def mean(self) -> Array:
         """The estimate ``(dim,)`` of the target's mean."""
-        return _moments(*self._rows())[0]
+        return moments(*self._rows())[0]
 
     @property
     def cov(self) -> Array:
         """The estimate ``(dim, dim)`` of the target's covariance."""
-        return _moments(*self._rows())[1]
+        return moments(*self._rows())[1]
 
     def expectation(self, function: Callable[[Array], Any]) -> Any:
         """The estimate of E function(x), for a function of one point that returns an array or a pytree of them."""
         x, weights = self._rows()
-        return _expectation(trace(function, jax.ShapeDtypeStruct(x.shape[1:], x.dtype), name="function"), x, weights)
+        return expectation(trace(function, jax.ShapeDtypeStruct(x.shape[1:], x.dtype), name="function"), x, weights)
 
     def to_arviz(self, names: Sequence[str] | None = None, **options: Any) -> Any:
         """An `InferenceData` for ArviZ 0, or a `DataTree` for ArviZ 1, of draws that have equal weight.
@@ -137,22 +136,3 @@ class Chains(Draws):
     def __repr__(self) -> str:
         figures = f"acceptance_rate={self.acceptance_rate}, reliable={self.reliable}"
         return f"{type(self).__name__}(samples of shape {self.samples.shape}, {figures})"
-
-
-def _average(weights: Array, values: Array) -> Array:
-    """A weighted sum of rows, in which a weight of 0 cancels even a NaN."""
-    weights = weights.reshape(-1, *(1,) * (values.ndim - 1))
-    return (weights * jnp.where(weights == 0, 0, values.astype(weights.dtype))).sum(axis=0)
-
-
-@jit
-def _expectation(function: Traced, x: Array, weights: Array) -> Any:
-    return jax.tree.map(lambda values: _average(weights, values), function.at_points(x))
-
-
-@jit
-def _moments(x: Array, weights: Array) -> tuple[Array, Array]:
-    anchor = x[weights.argmax()]  # Sums of large numbers would lose a small spread.
-    shift = _average(weights, x - anchor[None])
-    centred = jnp.where((weights == 0)[:, None], 0, x - anchor[None] - shift[None])
-    return anchor + shift, matmul(centred.T * weights[None], centred)

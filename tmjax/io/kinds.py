@@ -224,7 +224,7 @@ _CONDITION_AGAIN = "Save the data and the hyperparameters, and condition again; 
 REFUSED: dict[type, str] = {
     FunctionMap: f"holds a user's function. {_REBUILD_MAP}",
     Foreign: "holds another library's distribution. Save the map alone, and rebuild with Pushforward(T, base)",
-    Traced: "holds a user's function. Of a grid, save grid.from_values(density.axes, density.values)",
+    Traced: "holds a user's function. Of a grid, save grid.from_values(density.values, density.axes)",
     **dict.fromkeys(
         [kernels.Custom, kernels.Where, kernels.Rescaled, Varying, Coefficient],
         f"holds a user's function. {_CONDITION_AGAIN}",

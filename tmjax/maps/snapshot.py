@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import jaxprs_in_params
 
-from tmjax.core.arrays import is_traced
+from tmjax.core.arrays import is_traced, widest_float
 from tmjax.core.tracing import Keyed, Traced, fingerprint, trace
 from tmjax.maps.base import Held
 
@@ -23,7 +23,7 @@ class Snapshot(Held):
     reverse_only: bool = eqx.field(static=True)
 
     def __init__(self, function: Callable[..., Array], coefficients: tuple[Array, ...], dim: int, name: str) -> None:
-        dtype = _widest()
+        dtype = widest_float()
         arguments = (
             tuple(jax.ShapeDtypeStruct(c.shape, dtype) for c in coefficients),
             jax.ShapeDtypeStruct((dim,), dtype),
@@ -42,17 +42,13 @@ class Snapshot(Held):
     def evaluate(self, coefficients: tuple[Array, ...], x: Array) -> Array:
         """The function itself, run in the dtype that it was traced in."""
         program, known, dtype, function = self.program.value
-        if dtype == _widest():  # Otherwise x64 has been switched since, and the function must be traced again.
+        if dtype == widest_float():  # Otherwise x64 has been switched since, and the function must be traced again.
             held = iter(self.values)
             constants = tuple(next(held) if c is None else c for c in known)
             types = (variable.aval.dtype for variable in program.value[0].invars)
             function = Traced(tuple(c if c.dtype == t else c.astype(t) for c, t in zip(constants, types)), program)
-        result = function(*jax.tree.map(lambda leaf: leaf.astype(_widest()), (coefficients, x)))
+        result = function(*jax.tree.map(lambda leaf: leaf.astype(widest_float()), (coefficients, x)))
         return result if result.dtype == bool else result.astype(x.dtype)
-
-
-def _widest() -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 def is_coefficient(leaf: Any) -> bool:

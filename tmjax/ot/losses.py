@@ -19,6 +19,7 @@ from tmjax.core.arrays import (
     cast,
     check_finite,
     check_non_negative,
+    check_resolved,
     common_dtype,
     is_traced,
     is_zero,
@@ -158,6 +159,7 @@ def monge_gap(
     x, Tx = as_rows(x, None, "x"), as_rows(Tx, None, "Tx")
     if x.shape != Tx.shape:
         raise ValueError(f"x has shape {x.shape} and Tx {Tx.shape}, but row i of Tx must be the image of row i of x.")
+    weights = None if weights is None else as_weights(weights, len(x), "weights")
     problem = _problem(x, Tx, weights, weights, epsilon, relative_epsilon, cost, tol, max_steps, block_size)
     return _answer(*gap(*problem), return_info, "monge_gap")
 
@@ -199,6 +201,7 @@ def _problem(
     if exact and not (a is None and b is None and len(x) == len(y) <= MAX_EXACT):
         raise ValueError(f"epsilon=0 needs unweighted clouds of one size, at most {MAX_EXACT:,}. Use a small epsilon.")
     dtype = common_dtype((x, y))
+    check_resolved((x, y), dtype, "The clouds")
     tol = (1e-7 if dtype == np.float64 else 1e-4) if tol is None else tol
     check_non_negative(tol, "tol")
     a, b = as_weights(a, len(x), "x_weights"), as_weights(b, len(y), "y_weights")
