@@ -1,5 +1,6 @@
 """Tests run in float64, unless they ask for the `float32` fixture, and with implicit promotion forbidden."""
 
+import gc
 import os
 
 import jax
@@ -8,8 +9,12 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one GPU.
-# Compiling is most of the tests' time, and LLVM's optimisations are a quarter of that.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tracing and compiling are most of the tests' time, so these settings make them quick rather than the code fast.
+FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ.setdefault("XLA_FLAGS", FLAGS + " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)))
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000, 50)
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
