@@ -6,6 +6,7 @@ from benchmarks.harness import header, measure, row, verdict
 
 PLOTTED = np.linspace(-10, 10, 200)
 DRAWS = 2
+OFTEN = {"repeats": 1000, "seconds": 3}  # The best of a few is mostly noise for calls this short.
 
 
 def data(n):
@@ -121,13 +122,13 @@ def start(work, peer):
 def main():
     start("Conditioning and joint draws", "lsqfitgp")
     for n, target in [(21, 10), (2000, 2)]:
-        ours, theirs = measure(tmjax_draws, n), measure(lsqfitgp_draws, n)
+        ours, theirs = (measure(setup, n, **OFTEN) for setup in (tmjax_draws, lsqfitgp_draws))
         difference = max(np.abs(a - b).max() for a, b in zip(ours.answer, theirs.answer))
         compare(f"{n:,} data", ours, theirs, target, difference)
 
     start("Marginal likelihood and gradient", "tinygp")
     for n, compiled in [(21, True), (200, True), (2000, True), (21, False), (2000, False)]:
-        ours, theirs = (measure(likelihood, library, n, compiled) for library in ("tmjax", "tinygp"))
+        ours, theirs = (measure(likelihood, library, n, compiled, **OFTEN) for library in ("tmjax", "tinygp"))
         difference = np.abs(ours.answer / theirs.answer - 1).max()
         compare(f"{n:,} data, {'jit' if compiled else 'eager'}", ours, theirs, 1, difference)
 

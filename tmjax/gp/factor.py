@@ -60,13 +60,24 @@ def factorize_blocks(
 
     def attempt(level: Array) -> tuple[Any, Array]:
         uppers, sound = zip(*(_attempt(block, size, 0.0, level) for block, size in zip(*fixed[:2])))
-        last, last_sound = _attempt(remainder(list(uppers), fixed[2])[1], ones, 0.0, level)
-        return (uppers, last), jnp.stack([*sound, last_sound]).all()
+        loads, matrix = remainder(list(uppers), fixed[2])
+        last, last_sound = _attempt(matrix, ones, 0.0, level)
+        return (uppers, loads, last), jnp.stack([*sound, last_sound]).all()
 
-    level, (found, last) = _least_jitter(attempt, jnp.concatenate(fixed[1]))
+    # Draws are usually wanted at points so close that the first level would fail.
+    level, (found, known, last) = _least_jitter(attempt, jnp.concatenate(fixed[1]), _GROWTH)
     uppers = [_factor_of(_raised(b, size, 0.0, level)[0], u) for b, size, u in zip(blocks, magnitudes, found)]
-    loads, matrix = remainder(uppers, rows)
-    return uppers, loads, _factor_of(_raised(matrix, ones, 0.0, level)[0], last)
+    loads = _already(remainder(uppers, rows)[0], known)
+    return uppers, loads, _factor_of(_raised(jnp.diag(ones) - inner(loads, loads), ones, 0.0, level)[0], last)
+
+
+@jax.custom_jvp
+def _already(value: Array, found: Array) -> Array:
+    """A value that has already been found, and is worked out again only for its derivative."""
+    return found
+
+
+_already.defjvp(lambda primals, tangents: (_already(*primals), tangents[0]))
 
 
 def _usable(magnitude: Array, matrix: Array) -> Array:
@@ -86,10 +97,12 @@ def _attempt(matrix: Array, magnitude: Array, noise: Any, level: Array) -> tuple
     return upper, (jnp.diagonal(upper) ** 2 >= 0.5 * level * magnitude).all()
 
 
-def _least_jitter(attempt: Callable[[Array], tuple[Any, Array]], magnitude: Array) -> tuple[Array, Any]:
+def _least_jitter(
+    attempt: Callable[[Array], tuple[Any, Array]], magnitude: Array, head_start: int = 1
+) -> tuple[Array, Any]:
     """The first level of jitter at which an attempt is sound, and its factors, which are NaN if there is none."""
     eps = float(jnp.finfo(magnitude.dtype).eps)
-    level = jnp.asarray(2 * max(len(magnitude), 4) ** 0.5 * eps, magnitude.dtype)
+    level = jnp.asarray(head_start * 2 * max(len(magnitude), 4) ** 0.5 * eps, magnitude.dtype)
     level, factors, sound = jax.lax.while_loop(
         lambda state: ~state[2] & (_GROWTH * state[0] <= 64 * eps**0.5) & jnp.isfinite(magnitude).all(),
         lambda state: (_GROWTH * state[0], *attempt(_GROWTH * state[0])),
