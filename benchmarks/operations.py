@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -109,8 +110,10 @@ def banded(tm, n, **options):
     return tm.triangular_map(n, 3, np.eye(n, k=-1, dtype=bool), **options)
 
 
-def files(write, read=None, **options):
+def files(write, read=None):
     def prepare(tm, n):
+        plain = {"basis": tm.basis.Hermite(normalization="weight"), "rectifier": "square", "floor": 0}
+        options = plain if "xml" in write else {}
         T, folder = banded(tm, n, **options), tempfile.TemporaryDirectory()
         getattr(tm, write)(path := Path(folder.name) / "map", T)
         return (lambda folder=folder: getattr(tm, read)(path) if read else getattr(tm, write)(path, T),)
@@ -140,6 +143,8 @@ def transportmaps(work):
 def scipy_sobol(n):
     from scipy.stats import qmc
 
+    warnings.simplefilter("ignore")  # It prefers a power of 2.
+
     return lambda: qmc.MultivariateNormalQMC(np.zeros(7), rng=0).random(n)
 
 
@@ -163,7 +168,6 @@ def tinygp_variance(n):
 
 
 MILLION = 10**6
-XML = {"basis": "plain_hermite", "rectifier": "square", "floor": 0}
 OPERATIONS = {
     "build, dense": Operation(lambda tm, n: (lambda: tm.triangular_map(round((6 * n) ** 0.25), 3),), 10, 10**6, "host"),
     "build, banded": Operation(lambda tm, n: (lambda: banded(tm, n),), 3, 3000, "host"),
@@ -211,8 +215,8 @@ OPERATIONS = {
     "grid density": Operation(grid, 900, MILLION, "host"),
     "save": Operation(files("save"), 3, 3000, "host"),
     "load": Operation(files("save", "load"), 3, 3000, "host"),
-    "save_xml": Operation(files("save_xml", **XML), 3, 1000, "host"),
-    "load_xml": Operation(files("save_xml", "load_xml", **XML), 3, 1000, "host"),
+    "save_xml": Operation(files("save_xml"), 3, 1000, "host"),
+    "load_xml": Operation(files("save_xml", "load_xml"), 3, 1000, "host"),
     "plot marginals": Operation(picture(lambda tm, x: tm.plot.marginals(x)), 100, MILLION, "host"),
     "plot contours": Operation(picture(lambda tm, x: tm.plot.contours(ridge, x[:, :2])), 100, MILLION, "host"),
 }

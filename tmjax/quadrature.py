@@ -22,6 +22,8 @@ __all__ = ["MAX_NUMBERS", "Rule", "gauss_hermite", "latin_hypercube", "monte_car
 MAX_NUMBERS = 100_000_000
 """The most coordinates, nodes times dimension, that a deterministic rule may have."""
 
+_CIPHER_ROUNDS = 8
+
 
 class Rule(Module):
     """Nodes ``(n, dim)`` and weights ``(n,)`` such that E f(z) is about ``sum of weights[i] * f(nodes[i])``.
@@ -100,7 +102,7 @@ def latin_hypercube(key: Array, dim: int, n: int) -> Rule:
     This is the design of McKay, Beckman and Conover (1979), carried to the normal by its quantile function.
     """
     check_key(key)
-    return Rule(_latin_hypercube(key, as_count(dim, "dim"), as_count(n, "n")))
+    return Rule(_latin_hypercube(key, as_count(dim, "dim"), as_count(n, "n", 1, 2**30)))
 
 
 def sobol(key: Array, dim: int, n: int) -> Rule:
@@ -148,9 +150,37 @@ def _normal_quantile(below: Array, above: Array) -> Array:
 @jit_static(1, 2)
 def _latin_hypercube(key: Array, dim: int, n: int) -> Array:
     order_key, place_key = jax.random.split(key)
-    cells = jax.random.permutation(order_key, jnp.tile(jnp.arange(n, dtype=float)[:, None], dim), independent=True)
+    cells = _shuffled_range(order_key, dim, n).astype(float)
     place = jax.random.uniform(place_key, (n, dim), minval=1e-6, maxval=1 - 1e-6)
     return _normal_quantile((cells + place) / n, (n - 1 - cells + (1 - place)) / n)
+
+
+def _shuffled_range(key: Array, dim: int, n: int) -> Array:
+    """0 to n - 1 in a random order in each column, by a Feistel cipher: XLA sorts ten times more slowly."""
+    side = np.uint32(math.isqrt(n - 1) + 1)
+    seeds = jax.random.bits(key, (_CIPHER_ROUNDS, 1, dim), jnp.uint32)
+
+    def cipher(values: Array) -> Array:  # a permutation of the numbers below side^2
+        def turn(halves: tuple[Array, Array], seed: Array) -> tuple[tuple[Array, Array], None]:
+            total = halves[0] + ((_mixed(halves[1] ^ seed) >> 16) * side >> 16)
+            return (halves[1], jnp.where(total < side, total, total - side)), None
+
+        high, low = jax.lax.scan(turn, (values // side, values % side), seeds)[0]
+        return high * side + low
+
+    def walk(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        values = jnp.where(state[1], cipher(state[0]), state[0])
+        return values, values >= n
+
+    start = jnp.broadcast_to(jnp.arange(n, dtype=jnp.uint32)[:, None], (n, dim))
+    return jax.lax.while_loop(lambda state: state[1].any(), walk, (start, jnp.ones((n, dim), bool)))[0]
+
+
+def _mixed(bits: Array) -> Array:
+    """MurmurHash3's finaliser, short of its last step. The high bits are the well mixed ones."""
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
+    return bits
 
 
 @jit
@@ -160,10 +190,7 @@ def _scramble(key: Array, digits: Array) -> Array:
 
     def flip(scrambled: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
         place, seed = item
-        mixed = (digits >> place >> 1) ^ seed
-        for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's finaliser
-            mixed = (mixed ^ (mixed >> 16)) * np.uint32(multiplier)
-        return scrambled ^ (mixed >> 31 << place), None
+        return scrambled ^ (_mixed((digits >> place >> 1) ^ seed) >> 31 << place), None
 
-    scrambled = jax.lax.scan(flip, digits, (jnp.arange(32, dtype=jnp.uint32), seeds))[0]
+    scrambled = jax.lax.scan(flip, digits, (jnp.arange(32, dtype=jnp.uint32), seeds), unroll=8)[0]
     return _normal_quantile((scrambled.astype(float) + 0.5) / 2.0**32, ((~scrambled).astype(float) + 0.5) / 2.0**32)

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -23,7 +23,7 @@ from tmjax.core.arrays import (
     promote,
 )
 from tmjax.core.chunks import map_points
-from tmjax.core.jit import jit, jit_static
+from tmjax.core.jit import is_eager, jit, jit_static
 from tmjax.core.module import Module
 from tmjax.core.tracing import Keyed
 from tmjax.maps.base import Map
@@ -58,14 +58,21 @@ class Distribution(Module):
 
     def condition(self, values: Any) -> "Distribution":
         """The distribution of the remaining coordinates, given that the leading ones equal `values`."""
-        values = jnp.atleast_1d(as_real(values, "values"))
+        values = as_real(values, "values")
+        values = values if values.ndim else values[None]
         if values.ndim != 1 or len(values) >= self.dim:
             raise ValueError(
                 f"values has shape {values.shape}, but must be a vector of fewer than dim={self.dim} leading "
                 "coordinates. To condition on many vectors, use jax.vmap."
             )
         check_finite(values, "values")
-        return self.given(values) if len(values) else self
+        if not len(values):
+            return self
+        if is_eager():  # One compiled call is quicker than the steps, but only they can name the cause of a fault.
+            conditional, sound = _given(self, values)
+            if sound:
+                return conditional
+        return self.given(jnp.asarray(values))
 
     def marginal(self, count: int) -> "Distribution":
         """The distribution of the first `count` coordinates."""
@@ -124,6 +131,9 @@ class StandardNormal(Distribution):
         return []
 
 
+_standard_normal = lru_cache(StandardNormal)  # Making one takes longer than a small compiled call.
+
+
 class Foreign(Distribution):
     """Another library's distribution of vectors, with ``sample(key, shape)`` and ``log_prob(x)``, held fixed."""
 
@@ -142,7 +152,7 @@ class Foreign(Distribution):
 def as_distribution(distribution: Any, dim: int, name: str) -> Distribution:
     """Check a base or a reference; `None` is the standard normal."""
     if distribution is None:
-        return StandardNormal(dim)
+        return _standard_normal(dim)
     if isinstance(distribution, Distribution):
         found = distribution.dim
     elif hasattr(distribution, "sample") and hasattr(distribution, "log_prob"):
@@ -160,6 +170,14 @@ def as_distribution(distribution: Any, dim: int, name: str) -> Distribution:
 def as_shape(shape: Shape) -> tuple[int, ...]:
     """The shape of some draws, from one integer or several."""
     return tuple(as_count(n, "shape", 0) for n in (shape if np.iterable(shape) else (shape,)))
+
+
+@jit
+def _given(distribution: Distribution, head: Array) -> tuple[Distribution, Array]:
+    conditional = distribution.given(head)
+    marginal, head = promote((distribution.leading(len(head)), head))
+    known = marginal.log_density(head[None])
+    return conditional, jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((conditional, known))]).all()
 
 
 @jit_static(2, 3)

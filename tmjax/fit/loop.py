@@ -24,6 +24,7 @@ from tmjax.core.progress import Bar
 from tmjax.fit.status import Reason
 
 _SEGMENT_SECONDS = 0.25
+_MOST_SHORT_STEPS = 1000
 _CONFIRMED_ROWS = 3
 _SHARED_SEGMENT = 16  # Processes that work together must all pause at the same steps.
 
@@ -32,7 +33,7 @@ class Task(Module):
     """Something to iterate."""
 
     is_long: ClassVar[bool] = False
-    """Whether it runs so long that faster code is worth a slower compilation."""
+    """Whether its steps are so costly that, for thousands of them, faster code is worth a slower compilation."""
 
     @abc.abstractmethod
     def step(self, carry: Any, index: Array) -> tuple[Any, Any, Array]:
@@ -171,7 +172,8 @@ def run(
         fed, until = (task, until) if feed is None else feed(int(state.rows), until)
         if until == int(state.rows):
             return state._replace(code=jnp.int32(Reason.NO_DATA))
-        return (_advance_at_length if task.is_long else advance)(fed, state, np.int32(until))
+        long = task.is_long and steps > _MOST_SHORT_STEPS
+        return (_advance_at_length if long else advance)(fed, state, np.int32(until))
 
     shared = jax.process_count() > 1 and any(map(is_sharded, jax.tree.leaves(task)))
     if shared and monitor.time_limit is not None:
