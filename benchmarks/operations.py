@@ -47,6 +47,11 @@ def on_law(call, sparse=False):
     return lambda tm, n: (lambda law, x: call(law, x), tm.Pushforward(T := shaken(tm, sparse)), rows(n, T.dim))
 
 
+def conditional(tm, n):
+    law = tm.Pushforward(shaken(tm, False))
+    return lambda law, head, x: law.condition(head).log_prob(x), law, rows(1, 3)[0], rows(n, 4)
+
+
 def drawing(sparse):
     return lambda tm, n: (lambda law, key: law.sample(key, n), tm.Pushforward(shaken(tm, sparse)), key())
 
@@ -179,7 +184,7 @@ OPERATIONS = {
     "jacobian, sparse": Operation(on_map(lambda T, x: T.jacobian(x), True), 1, 10_000),
     "sample": Operation(drawing(False), 1, MILLION),
     "log_prob": Operation(on_law(lambda law, x: law.log_prob(x)), 1, MILLION),
-    "condition": Operation(on_law(lambda law, x: law.condition(x[0, :3]).log_prob(x[:, 3:])), 1, MILLION),
+    "condition": Operation(conditional, 1, MILLION),
     "pullback": Operation(lambda tm, n: (tm.pullback(shaken(tm, False), ridge), rows(n)), 1, MILLION),
     "sample_loss": Operation(lambda tm, n: (tm.sample_loss, shaken(tm, False), rows(n)), 1, MILLION),
     "FunctionMap inverse": Operation(lambda tm, n: (tm.FunctionMap(swirl, 3).inverse, rows(n, 3)), 1, MILLION),

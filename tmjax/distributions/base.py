@@ -175,9 +175,11 @@ def as_shape(shape: Shape) -> tuple[int, ...]:
 @jit
 def _given(distribution: Distribution, head: Array) -> tuple[Distribution, Array]:
     conditional = distribution.given(head)
-    marginal, head = promote((distribution.leading(len(head)), head))
-    known = marginal.log_density(head[None])
-    return conditional, jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((conditional, known))]).all()
+    checked = jax.tree.leaves(conditional)
+    if len(checked) <= len(jax.tree.leaves(distribution)):  # It has not kept the preimage, which shows the support.
+        marginal, head = promote((distribution.leading(len(head)), head))
+        checked.append(marginal.log_density(head[None]))
+    return conditional, jnp.stack([jnp.isfinite(leaf).all() for leaf in checked]).all()
 
 
 @jit_static(2, 3)
