@@ -25,7 +25,7 @@ class Lazy(NamedTuple):
 def chunk_size(n: int, width: int) -> int:
     """How many of `n` rows to take at once when each needs `width` numbers of working memory."""
     budget, most = (2**19, max(2560, 2**16 // width)) if on_cpu() else (2**26, 2**20)
-    fewest = min(256, max(1, 2**24 // width))
+    fewest = max(1, min(256, 2**21 // width), min(32, 2**24 // width))
     size = min(max(budget // width, fewest), most)
     count = -(-n // size)
     return n if count <= 1 else min(size, -(-n // (8 * count)) * 8)

@@ -22,6 +22,7 @@ from tmjax.core.tracing import Traced, trace
 from tmjax.core.warnings import ConvergenceWarning
 from tmjax.fit.status import Outcome
 
+_FEWEST_TURNS, _LONGEST_TURN = 32, 64  # Members that go one by one still share a call, which costs as much as a fit.
 _GPU_NUMBERS = 2**28  # that the members of a chunk hold at once
 
 
@@ -120,18 +121,19 @@ def _on_devices(function: Traced, batches: Any, size: int, sharding: NamedShardi
     return each(function, batches)
 
 
-def _in_turns(function: Traced, batches: Any, size: int, progress: bool | None, path: PathLike | None) -> Any:
+def _in_turns(function: Traced, batches: Any, side_by_side: int, progress: bool | None, path: PathLike | None) -> Any:
     """Fit one chunk after another, and collect the results on the host."""
     n = _count(batches)
     checkpoint = Checkpoint(path, "fit_many", batches)
-    if size == n and path is None:
-        return _at_once(function, batches, size)
+    if side_by_side == n and path is None:
+        return _at_once(function, batches, n)
+    size = side_by_side if side_by_side > 1 else int(np.clip(n // _FEWEST_TURNS, 1, _LONGEST_TURN))
     function = jax.device_put(function)
     batches = jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), batches)
 
     def start(first: int) -> Any:
         members = np.minimum(np.arange(first, first + size), n - 1)
-        return _at_once(function, jax.tree.map(lambda leaf: leaf[members], batches), size)
+        return _at_once(function, jax.tree.map(lambda leaf: leaf[members], batches), side_by_side)
 
     first = start(0)
     kept = checkpoint.read_tree(first)
