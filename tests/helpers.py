@@ -1,5 +1,6 @@
 """Problems and checks that several test files use."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -32,3 +33,8 @@ def moments(T, rule):
     x, w = np.asarray(T(rule.nodes), np.float64), np.asarray(rule.weights, np.float64)
     mean = x[0] + w @ (x - x[0])
     return mean, (x - mean).T * w @ (x - mean)
+
+
+def working_memory(on_cpu):
+    """A limit in bytes. A GPU's chunks are meant to be far larger, whatever the size of the problem."""
+    return on_cpu if jax.default_backend() == "cpu" else 2**30

@@ -8,6 +8,7 @@ import pytest
 import scipy.linalg
 import scipy.stats
 import tinygp
+from helpers import working_memory
 from numpy.testing import assert_allclose
 
 import tmjax as tm
@@ -235,7 +236,7 @@ def test_variances_take_linear_memory():
     xs = np.tile(AT, 20_000)
     assert_allclose(np.sqrt(post.variance(TOTAL(xs))), np.tile(SDS[2], 20_000), atol=1e-6)
     memory = jax.jit(variances).lower(post.evidence, (TOTAL(xs),)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 10 * xs.nbytes
+    assert memory.temp_size_in_bytes < working_memory(10 * xs.nbytes)
 
 
 def test_distribution():

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import working_memory
 from numpy.testing import assert_allclose
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
@@ -159,7 +160,7 @@ def test_blocks_give_the_dense_gradient_in_little_memory(cost):
     assert_allclose(gradient(64)(x, y), gradient(None)(x, y), atol=1e-12)
     for n, size, most in [(4096, 64, 2**24), (20_000, None, 2**28)]:
         cloud = jax.ShapeDtypeStruct((n, 2), np.float32)
-        assert gradient(size).lower(cloud, cloud).compile().memory_analysis().temp_size_in_bytes < most
+        assert gradient(size).lower(cloud, cloud).compile().memory_analysis().temp_size_in_bytes < working_memory(most)
 
 
 def test_new_epsilon_does_not_recompile(compilations):

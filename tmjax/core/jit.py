@@ -37,18 +37,20 @@ def _accepted(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     return dict(options)
 
 
-def _options(long: bool) -> dict[str, Any]:
-    return _accepted(tuple((_GPU_OPTIONS if not on_cpu() else {} if long else _CPU_OPTIONS).items()))
+def _options(long: bool, graphs: bool) -> dict[str, Any]:
+    wanted, options = (not long, _CPU_OPTIONS) if on_cpu() else (graphs, _GPU_OPTIONS)
+    return _accepted(tuple(options.items())) if wanted else {}
 
 
-def jit(function: Function, static: Sequence[int] = (), long: bool = False) -> Function:
+def jit(function: Function, static: Sequence[int] = (), long: bool = False, graphs: bool = True) -> Function:
     """Compile a function of positional arguments. Compiler options are allowed only outside any transformation.
 
-    A `long` function runs for so long that faster code is worth a slower compilation.
+    A `long` function runs for so long that faster code is worth a slower compilation. Without `graphs`, its
+    loops stay out of CUDA graphs.
     """
     function = on_any_mesh(function)
     nested = jax.jit(function, static_argnums=static)
-    outermost = cache(lambda: jax.jit(function, static_argnums=static, compiler_options=_options(long)))
+    outermost = cache(lambda: jax.jit(function, static_argnums=static, compiler_options=_options(long, graphs)))
 
     @wraps(function)
     def compiled(*args: Any) -> Any:

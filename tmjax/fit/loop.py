@@ -35,6 +35,11 @@ class Task(Module):
     is_long: ClassVar[bool] = False
     """Whether its steps are so costly that, for thousands of them, faster code is worth a slower compilation."""
 
+    @property
+    def avoids_graphs(self) -> bool:
+        """Whether its loops must stay out of CUDA graphs."""
+        return False
+
     @abc.abstractmethod
     def step(self, carry: Any, index: Array) -> tuple[Any, Any, Array]:
         """The next carry, row `index` of the history, and a `Reason` code."""
@@ -148,6 +153,7 @@ def _advance(task: Task, state: State, until: Any) -> State:
 
 advance = jit(member_by_member(_advance))
 _advance_at_length = jit(_advance, long=True)
+_advance_without_graphs = jit(_advance, graphs=False)
 
 
 Feed = Callable[[int, int], tuple[Task, int]]
@@ -172,6 +178,8 @@ def run(
         fed, until = (task, until) if feed is None else feed(int(state.rows), until)
         if until == int(state.rows):
             return state._replace(code=jnp.int32(Reason.NO_DATA))
+        if task.avoids_graphs:
+            return _advance_without_graphs(fed, state, np.int32(until))
         long = task.is_long and steps > _MOST_SHORT_STEPS
         return (_advance_at_length if long else advance)(fed, state, np.int32(until))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tmjax.core.devices import on_cpu
 from tmjax.maps.jacobians import across, apply, differentiate, invert
 
 _ATTEMPTS = 4  # starts from which a system is solved before giving up, not counting those outside its domain
@@ -57,7 +58,7 @@ def solve_vectors(f: Callable[[Any, Array], Array], parameters: Any, y: Array, s
     y, start = where(finite, y, 0), where(finite, start.T, 0)
 
     def improve(s: _Descent) -> _Descent:
-        value, jacobian = differentiate(partial(f, parameters), s.trial.T)
+        value, jacobian = map(_flushed, differentiate(partial(f, parameters), s.trial.T))
         residual, inverse, size = y - value.T, invert(jacobian), jnp.abs(s.trial)
         scale = jnp.abs(y) + apply(jnp.abs(jacobian), size)
         rounding = jnp.where(scale < jnp.inf, jnp.minimum(2 * eps * scale, 0.01 * (1 + jnp.abs(y))), 0)
@@ -147,6 +148,11 @@ def _solve_vectors_jvp(f: Callable[..., Any], primals: Any, tangents: Any) -> An
     jacobian = differentiate(partial(f, primals[0]), x)[1]
     inverse = invert(jnp.where(solved[None], jacobian, np.eye(x.shape[1], dtype=x.dtype)[..., None]))
     return (x, verdict), (apply(inverse, jnp.where(solved, (tangents[1] - shift).T, 0)).T, jnp.zeros_like(verdict))
+
+
+def _flushed(values: Array) -> Array:
+    """Zero in place of subnormal numbers, which a CPU flushes by itself and whose reciprocals overflow."""
+    return values if on_cpu() else jnp.where(jnp.abs(values) < jnp.finfo(values.dtype).tiny, 0, values)
 
 
 def _restarts(dim: int) -> np.ndarray:
