@@ -33,6 +33,11 @@ class Points(Module):
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the weights may differ."""
+        return True
+
     @abc.abstractmethod
     def chunks(self, width: int) -> Any:
         """`Rows` in chunks, for work that holds `width` numbers for each point."""
@@ -82,6 +87,10 @@ class Stored(Points):
 
     def __len__(self) -> int:
         return len(self.points)
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.given is not None
 
     @property
     def weights(self) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from tmjax.core.algebra import dot, matmul
@@ -67,7 +68,7 @@ def moment_match(points: Points, dense: bool) -> Affine:
 
     A row that is very far from the rest counts for less, or it would squeeze them into a corner of the map's basis.
     """
-    middle, unit, limit = _bulk(*points.thinned(_SURVEYED))
+    middle, unit, limit = _bulk(*points.thinned(_SURVEYED), points.is_weighted)
 
     def moments(x: Array, weights: Array) -> tuple[Array, Array, Array]:
         x = jnp.where((weights != 0)[:, None], (x - middle[None]) / unit[None], 0)
@@ -86,13 +87,18 @@ def moment_match(points: Points, dense: bool) -> Affine:
     return Affine(middle + unit * mean, (unit * scale)[:, None] * factor, lower=True)
 
 
-def _bulk(x: Array, weights: Array) -> tuple[Array, Array, Array]:
+def _bulk(x: Array, weights: Array, weighted: bool) -> tuple[Array, Array, Array]:
     """For each column its median, a typical distance from that, and how many of those make a value very far."""
-    x = jnp.where((weights != 0)[:, None], x, 0)
-    x, shares = jax.lax.sort((x, jnp.broadcast_to(jnp.abs(weights)[:, None], x.shape)), dimension=0, num_keys=1)
-    below = jnp.cumsum(shares, axis=0)
-    levels = jnp.array([0.05, 0.5, 0.95], x.dtype)[:, None, None] * below[-1][None, None]
-    low, middle, high = jnp.where(below[None] >= levels, x[None], jnp.inf).min(axis=1)
+    levels = np.array([0.05, 0.5, 0.95], x.dtype)
+    if weighted:
+        x = jnp.where((weights != 0)[:, None], x, 0)
+        x, shares = jax.lax.sort((x, jnp.broadcast_to(jnp.abs(weights)[:, None], x.shape)), dimension=0, num_keys=1)
+        below = jnp.cumsum(shares, axis=0)
+        reached = below[None] >= levels[:, None, None] * below[-1][None, None]
+        low, middle, high = jnp.where(reached, x[None], jnp.inf).min(axis=1)
+    else:  # This compiles more quickly.
+        x = jax.lax.sort(x, dimension=0, is_stable=False)
+        low, middle, high = (x[int(place) - 1] for place in np.ceil(levels * len(x)))
     known = high > low
     return middle, jnp.where(known, high - low, 1), jnp.where(known, _FAR, jnp.full_like(low, jnp.inf))
 
