@@ -80,6 +80,13 @@ def test_bad_batches_are_refused(batches):
         tm.fit_many(posterior, *batches)
 
 
+def test_a_gradient_traces_through_a_compiled_batch():
+    def loss(data):
+        return jax.jit(jax.vmap(posterior))(data).loss.sum()
+
+    assert jax.eval_shape(jax.grad(loss), DATA).shape == DATA.shape
+
+
 def interrupt_at(monkeypatch, count):
     def show(self, done, note=""):
         if done >= count:

@@ -100,7 +100,8 @@ def locate(energy: Energy, dim: int, dtype: Any, dense: bool, *, precise: bool =
         return stage
     nodes = jnp.asarray(_nodes(dim, dim <= _MOST_FOR_HESSIAN, precise), dtype)
     objective = _Divergence(energy, stage, nodes, jnp.zeros(dim + frame.factor.size, dtype))
-    move = at_minimum(objective, objective.start, frame.divergence, np.True_)[0]
+    still = jnp.where(lost, 0, objective.start)  # Under vmap a value must be batched wherever its derivative is.
+    move = at_minimum(objective, still, frame.divergence, np.True_)[0]
     return select(lost, stage, objective.solution(move))
 
 
