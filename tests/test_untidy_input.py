@@ -74,6 +74,7 @@ def test_samples_without_a_density_do_not_converge(samples):
         assert not fit(samples).converged
 
 
+@pytest.mark.filterwarnings("ignore::tmjax.ConvergenceWarning")  # That column has no density to converge to.
 def test_a_column_of_two_values_can_be_conditioned_on():
     group = X[:, 0] > 0
     law = fit(np.c_[group, X[:, 1] + 5 * group]).distribution

@@ -43,7 +43,7 @@ def _to_numpy(value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype == object and hasattr(value, "isna"):
         return np.where(value.isna(), np.nan, array).astype(float)
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_points(value: Any, dim: int, name: str) -> Any:
